@@ -1,0 +1,54 @@
+"""The one description of a cluster, whatever file it came from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any
+
+from raytide.model.resources import Amounts, Labels, quantities
+
+NODE_GROUP_LABEL = "ray.io/node-group"
+PROVIDER_ENTRY_POINTS = "raytide.providers"
+
+
+@dataclass(frozen=True, slots=True)
+class NodeType:
+    name: str
+    amounts: Amounts
+    labels: Labels = ()
+    price_per_hour: float = 0.0
+    price_is_estimate: bool = False
+    min_workers: int = 0
+    max_workers: int = 0
+    idle_timeout_s: float = 300.0
+    priority: int = 0
+    node_config: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    # A hash of what a machine is launched with. Limits and prices are no part of it.
+    fingerprint: str = ""
+
+    @property
+    def resources(self) -> dict[str, float]:
+        return quantities(self.amounts)
+
+    @property
+    def ray_labels(self) -> Labels:
+        """The labels that a node will have once it joins; Ray adds the type's name."""
+        return tuple(sorted(({NODE_GROUP_LABEL: self.name} | dict(self.labels)).items()))
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterConfig:
+    name: str
+    head: NodeType
+    worker_types: Mapping[str, NodeType]
+    max_workers: int
+    provider: str = "process"
+    provider_settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    upscaling_speed: float | None = None
+    source: str = field(default="", compare=False)  # the file's absolute path
+    content: bytes = field(default=b"", compare=False, repr=False)  # the file as it was read
+    warnings: tuple[str, ...] = field(default=(), compare=False)
+
+    @property
+    def digest(self) -> str:
+        return sha256(self.content).hexdigest()

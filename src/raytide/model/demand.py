@@ -1,0 +1,89 @@
+"""What waits for resources. Demand is always a shape and a count, never a list of requests."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+
+from raytide.model.resources import Amounts, describe
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Constraint:
+    key: str
+    values: tuple[str, ...]
+    negated: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.key}{'!=' if self.negated else '='}{'|'.join(self.values)}"
+
+
+Selector = tuple[Constraint, ...]
+
+
+def selects(selector: Selector, labels: Mapping[str, str]) -> bool:
+    return all((labels.get(c.key) in c.values) != c.negated for c in selector)
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Shape:
+    resources: Amounts
+    # In order of preference: the later ones are fallbacks. An empty one selects any node.
+    selectors: tuple[Selector, ...] = ((),)
+
+    @property
+    def where(self) -> str:
+        if not any(self.selectors):
+            return ""
+        return ", else ".join(" and ".join(map(str, s)) or "any node" for s in self.selectors)
+
+    def __str__(self) -> str:
+        return describe(self.resources) + (f" on {self.where}" if self.where else "")
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Demand:
+    shape: Shape
+    count: int
+
+    def __str__(self) -> str:
+        return f"{self.count:,} × {self.shape}"
+
+
+class Strategy(StrEnum):
+    PACK = "PACK"
+    SPREAD = "SPREAD"
+    STRICT_PACK = "STRICT_PACK"
+    STRICT_SPREAD = "STRICT_SPREAD"
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """One way to satisfy a placement group."""
+
+    bundles: tuple[Demand, ...]
+    # If set, every bundle must go to nodes that share one value of this label.
+    domain_label: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """A placement group's missing bundles. They are of use only all together."""
+
+    id: str
+    strategy: Strategy
+    layouts: tuple[Layout, ...]  # in order of preference
+
+
+class Purpose(StrEnum):
+    WORK = "work"  # tasks and actors
+    GROUP = "group"
+    FLOOR = "floor"  # request_resources: a size for the cluster, whatever runs on it
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Share:
+    """The part of some demand that one node is counted on to hold."""
+
+    purpose: Purpose
+    demand: Demand
+    group: str = ""

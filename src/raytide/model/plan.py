@@ -1,0 +1,61 @@
+"""What one decision comes to. Status, events and dry runs all print this."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+
+from raytide.model.claims import Claim
+from raytide.model.demand import Demand, Purpose
+from raytide.model.provider import LaunchRequest
+from raytide.model.reasons import Reason
+from raytide.model.snapshot import Memory, State
+
+
+class EventKind(StrEnum):
+    LAUNCH = "launch"
+    JOIN = "join"
+    DRAIN = "drain"
+    KEEP = "keep"
+    CANCEL = "cancel"
+    TERMINATE = "terminate"
+    FAILURE = "failure"
+    ADOPT = "adopt"
+    CONFIG = "config"
+    CONTROLLER = "controller"
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    time: float
+    kind: EventKind
+    message: str
+    node_type: str = ""
+    nodes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    purpose: Purpose
+    demand: Demand
+    reason: Reason
+    group: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class NodeView:
+    claim: Claim
+    state: str  # the claim's phase, or for a running node what Ray says of it
+    reason: Reason
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    state: State  # commit this before making any of the calls
+    memory: Memory
+    launches: tuple[LaunchRequest, ...]
+    drains: tuple[Claim, ...]
+    terminations: tuple[tuple[Claim, ...], ...]  # one call each
+    events: tuple[Event, ...]
+    waiting: tuple[Waiting, ...]
+    nodes: tuple[NodeView, ...]
+    problems: Mapping[str, str]  # by topic

@@ -1,0 +1,96 @@
+"""The contract between the controller and whatever creates machines."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Protocol
+
+from raytide.model.config import NodeType
+
+TAG_UID = "raytide-cluster-uid"
+TAG_BATCH = "raytide-batch"
+TAG_CLAIM = "raytide-claim"
+# Ray's own, which people's cost reports and clean-up scripts rely on.
+TAG_CLUSTER_NAME = "ray-cluster-name"
+TAG_NODE_NAME = "ray-node-name"
+TAG_KIND = "ray-node-type"
+TAG_NODE_TYPE = "ray-user-node-type"
+TAG_FINGERPRINT = "ray-launch-config"
+TAG_STATUS = "ray-node-status"
+
+
+@dataclass(frozen=True, slots=True)
+class LaunchRequest:
+    """One machine for each claim. `token` is the same on every repeat of the request."""
+
+    token: str
+    node_type: NodeType
+    claim_ids: tuple[str, ...]
+    tags: Mapping[str, str]
+
+    def tags_for(self, claim_id: str) -> dict[str, str]:
+        """For providers that can tag each machine by itself. The others use `tags`."""
+        return {**self.tags, TAG_CLAIM: claim_id}
+
+
+class Outcome(StrEnum):
+    LAUNCHED = "launched"
+    NO_CAPACITY = "no_capacity"  # sold out or over quota: another type is tried
+    REJECTED = "rejected"  # the request itself is wrong: another type is tried
+    THROTTLED = "throttled"  # the same request is repeated later
+    UNKNOWN = "unknown"  # the machine may exist: the same request is repeated
+
+
+@dataclass(frozen=True, slots=True)
+class LaunchResult:
+    outcome: Outcome
+    machine_id: str = ""
+    detail: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    id: str
+    tags: Mapping[str, str]
+    stopped: bool = False  # it exists but will never run Ray again
+    detail: str = ""  # why it stopped
+    address: str = ""  # only where it tells this machine from the others
+
+
+@dataclass(frozen=True, slots=True)
+class ProviderContext:
+    """What a provider is created with."""
+
+    cluster_name: str
+    cluster_uid: str
+    settings: Mapping[str, Any] = field(repr=False)  # the file's `provider` section
+    ray_address: str
+    # The controller's environment, with what a Ray node of this cluster needs added.
+    environment: Mapping[str, str] = field(repr=False)
+    state_dir: str  # private to the provider, and kept until the cluster is down
+    temp_dir: str  # short enough for Ray's sockets
+    working_dir: str  # where the user started the cluster
+
+
+class Provider(Protocol):
+    """Creates, lists and ends one cluster's workers.
+
+    Methods may block, and are called from several threads at once. Any of them may be repeated
+    after a crash, an error or a timeout, even while the earlier call is still running.
+    Messages of errors are shown to the user, so they must hold no secret.
+    """
+
+    def launch(self, request: LaunchRequest) -> Mapping[str, LaunchResult]:
+        """Answer by claim id. A repeat must never create a second machine for a claim.
+
+        An error, or a claim left out of the answer, counts as UNKNOWN.
+        """
+        ...
+
+    def list(self) -> Sequence[Machine]:
+        """Every worker that exists, stopped ones included. Raise rather than list a part."""
+        ...
+
+    def terminate(self, machine_ids: Sequence[str]) -> None:
+        """End these machines. One that is already absent counts as ended."""
+        ...

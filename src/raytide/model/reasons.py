@@ -1,0 +1,44 @@
+"""Why something was done, kept or left waiting."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Why(StrEnum):
+    # A request waits.
+    BEING_PLACED = "being_placed"
+    ON_ITS_WAY = "on_its_way"
+    AT_LIMIT = "at_limit"
+    NODES_BUSY = "nodes_busy"
+    NO_TYPE_FITS = "no_type_fits"
+
+    # A type is set aside, and so requests wait and claims end.
+    SOLD_OUT = "sold_out"
+    REJECTED = "rejected"
+    START_FAILED = "start_failed"
+
+    # A node is launched or kept.
+    DEMAND = "demand"
+    GROUP = "group"
+    FLOOR = "floor"
+    MINIMUM = "minimum"
+    BUSY = "busy"
+    IDLE_TIMEOUT = "idle_timeout"
+    DRAIN_REFUSED = "drain_refused"
+    ADOPTED = "adopted"
+    BLIND = "blind"
+    PREEMPTED = "preempted"
+
+    # A node leaves.
+    IDLE = "idle"
+    UNNEEDED = "unneeded"
+    OVER_LIMIT = "over_limit"
+    DIED = "died"
+    TEARDOWN = "teardown"
+
+
+@dataclass(frozen=True, slots=True)
+class Reason:
+    code: Why
+    text: str
+    advice: str = ""  # what the user can do about it

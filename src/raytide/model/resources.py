@@ -1,0 +1,43 @@
+"""Amounts of resources, as integers in the steps that Ray itself counts in."""
+
+from collections.abc import Mapping
+
+UNIT = 10_000
+# The largest quantity that a node may declare. Times UNIT, it leaves room in 64 bits.
+MAX_QUANTITY = 10**14
+# What any larger request is cut to: it fits nowhere, and overflows nothing.
+TOO_MUCH = 2 * MAX_QUANTITY * UNIT
+
+CPU = "CPU"
+GPU = "GPU"
+BYTE_RESOURCES = ("memory", "object_store_memory")
+
+# Sorted pairs without zeros, so that equal things compare and hash alike.
+Amounts = tuple[tuple[str, int], ...]
+Labels = tuple[tuple[str, str], ...]
+
+
+def amounts(quantities: Mapping[str, float]) -> Amounts:
+    pairs = ((name, round(min(q * UNIT, TOO_MUCH))) for name, q in quantities.items())
+    return tuple(sorted(pair for pair in pairs if pair[1] > 0))
+
+
+def quantities(of: Amounts) -> dict[str, float]:
+    return {name: n / UNIT if n % UNIT else n // UNIT for name, n in of}
+
+
+def amount_of(of: Amounts, name: str) -> int:
+    return next((n for key, n in of if key == name), 0)
+
+
+def describe_amount(name: str, amount: int) -> str:
+    quantity = amount / UNIT
+    if name not in BYTE_RESOURCES:
+        return f"{quantity:.10g}"
+    if quantity >= 2**30:
+        return f"{round(quantity / 2**30, 2):g} GiB"
+    return f"{round(quantity / 2**20, 2):g} MiB" if quantity >= 2**20 else f"{quantity:.0f} B"
+
+
+def describe(of: Amounts) -> str:
+    return "{" + ", ".join(f"{name}: {describe_amount(name, n)}" for name, n in of) + "}"

@@ -1,0 +1,90 @@
+"""Everything that one decision depends on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from raytide.model.claims import Backoff, Batch, Claim
+from raytide.model.config import ClusterConfig
+from raytide.model.ledger import Ledger
+from raytide.model.provider import LaunchResult, Machine
+from raytide.model.ray import RayState
+from raytide.model.resources import Amounts
+from raytide.model.tuning import Tuning
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    """What is stored, and so survives a crash."""
+
+    claims: Mapping[str, Claim] = field(default_factory=dict)
+    batches: Mapping[str, Batch] = field(default_factory=dict)
+    backoffs: Mapping[str, Backoff] = field(default_factory=dict)
+    ledger: Ledger = field(default_factory=Ledger)
+    teardown: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """What one pass hands to the next. Losing it costs a little time and nothing else."""
+
+    # By Ray node: what was free at the last reading, and before each recent drop (and until when).
+    free: Mapping[str, Amounts] = field(default_factory=dict)
+    recently_free: Mapping[str, tuple[tuple[float, Amounts], ...]] = field(default_factory=dict)
+    unneeded_since: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    began_at: float
+    state: RayState
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    began_at: float
+    machines: tuple[Machine, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Answers:
+    """The calls that have ended since the last pass. A lost answer is like a crash: harmless."""
+
+    launches: Mapping[str, Mapping[str, LaunchResult]] = field(default_factory=dict)  # by batch
+    refused_drains: Mapping[str, str] = field(default_factory=dict)  # by claim
+    terminations: Mapping[str, str] = field(default_factory=dict)  # by claim: the error, if any
+
+
+@dataclass(frozen=True, slots=True)
+class InFlight:
+    batches: frozenset[str] = frozenset()
+    terminations: frozenset[tuple[str, ...]] = frozenset()  # the claims of each call
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    now: float
+    uid: str
+    seed: str  # new ids derive from it
+    config: ClusterConfig
+    state: State = field(default_factory=State)
+    # None is "unavailable", which is never the same as empty.
+    reading: Reading | None = None
+    listing: Listing | None = None
+    answers: Answers = field(default_factory=Answers)
+    in_flight: InFlight = field(default_factory=InFlight)
+    memory: Memory = field(default_factory=Memory)
+    tuning: Tuning = field(default_factory=Tuning)
+    # Also own the workers that Ray's launcher started under this cluster's name.
+    adopt_by_name: bool = False
+
+    @property
+    def fresh_ray(self) -> RayState | None:
+        if self.reading and self.now - self.reading.began_at <= self.tuning.ray_max_age_s:
+            return self.reading.state
+        return None
+
+    @property
+    def fresh_listing(self) -> Listing | None:
+        if self.listing and self.now - self.listing.began_at <= self.tuning.listing_max_age_s:
+            return self.listing
+        return None

@@ -1,0 +1,18 @@
+"""How numbers read in reasons, events and tables."""
+
+
+def money(dollars: float) -> str:
+    """Cents, or more digits where cents would hide the figure."""
+    if abs(dollars) >= 1 or abs(dollars - round(dollars, 2)) < 5e-5:
+        return f"${dollars:,.2f}"
+    return f"${dollars:.4f}".rstrip("0")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{max(seconds, 0):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
