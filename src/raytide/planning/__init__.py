@@ -1,0 +1,1 @@
+"""What to launch: packing, groups, limits and prices. No I/O."""

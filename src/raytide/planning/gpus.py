@@ -1,0 +1,39 @@
+"""GPUs as separate devices: a share must fit on one, and a whole request needs untouched ones.
+
+`devices` has a row for each node and a column for each GPU, holding what is free on it.
+"""
+
+import numpy as np
+import numpy.typing as npt
+
+from raytide.model.resources import UNIT
+
+Ints = npt.NDArray[np.int64]
+
+
+def devices_of(free: Ints, width: int) -> Ints:
+    """Ray reports only the sum, so assume the best: whole GPUs, and one that is partly used."""
+    devices: Ints = np.clip(free[:, None] - UNIT * np.arange(width), 0, UNIT)
+    return devices
+
+
+def largest_ask(devices: Ints) -> Ints:
+    largest: Ints = np.maximum(devices.max(axis=1), (devices == UNIT).sum(axis=1) * UNIT)
+    return largest
+
+
+def copies(devices: Ints, ask: Ints) -> Ints:
+    """How many requests for `ask`, which is above zero, each node can take."""
+    slots: Ints = (devices // np.minimum(ask, UNIT)[:, None]).sum(axis=1)
+    return slots // -(-ask // UNIT)
+
+
+def after_taking(devices: Ints, ask: Ints, count: Ints) -> Ints:
+    """The fullest GPU that fits goes first, as in Ray."""
+    piece = np.minimum(ask, UNIT)[:, None]
+    wanted = (count * -(-ask // UNIT))[:, None]
+    devices = np.sort(devices, axis=1)
+    slots = devices // piece
+    earlier = np.cumsum(slots, axis=1) - slots
+    after: Ints = devices - np.minimum(np.maximum(wanted - earlier, 0), slots) * piece
+    return after

@@ -1,0 +1,63 @@
+"""The planner's question and its answer. Both are hashable, so an answer can be reused."""
+
+from dataclasses import dataclass
+
+from raytide.model.config import NodeType
+from raytide.model.demand import Demand, Group, Share
+from raytide.model.plan import Waiting
+from raytide.model.reasons import Reason
+from raytide.model.resources import Amounts, Labels
+
+
+@dataclass(frozen=True, slots=True)
+class Supply:
+    """Interchangeable nodes that exist or are on their way."""
+
+    count: int
+    total: Amounts
+    free: Amounts
+    labels: Labels = ()
+    groups: tuple[str, ...] = ()
+    arrived: bool = True
+    kept: bool = True  # it stays whether or not the plan uses it
+    shares: tuple[Share, ...] = ()  # what each was bought for
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    node_type: NodeType
+    room: int  # how many may be launched
+    shortfall: int = 0  # how many must be, to reach the type's minimum
+    held_back: Reason | None = None  # why `room` is less than the type's limit allows
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    offers: tuple[Offer, ...]
+    room: int  # under the overall limit
+    max_workers: int
+    supply: tuple[Supply, ...] = ()  # in the order in which to use it
+    demands: tuple[Demand, ...] = ()
+    groups: tuple[Group, ...] = ()
+    floor: tuple[Demand, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Purchase:
+    node_type: str
+    count: int
+    shares: tuple[Share, ...]  # of each node
+
+
+@dataclass(frozen=True, slots=True)
+class Use:
+    supply: int  # an index into Problem.supply
+    count: int
+    shares: tuple[Share, ...]  # of each node
+
+
+@dataclass(frozen=True, slots=True)
+class Solution:
+    purchases: tuple[Purchase, ...] = ()
+    uses: tuple[Use, ...] = ()
+    waiting: tuple[Waiting, ...] = ()

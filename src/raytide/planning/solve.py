@@ -1,0 +1,85 @@
+"""The planner's entry point."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from raytide.model.demand import Demand, Purpose, Share
+from raytide.model.plan import Waiting
+from raytide.model.reasons import Reason, Why
+from raytide.planning.explain import why_unplaced
+from raytide.planning.greedy import buy_greedily
+from raytide.planning.packing import Packing
+from raytide.planning.problem import Problem, Purchase, Solution, Use
+from raytide.planning.rack import Load
+from raytide.planning.space import Space
+
+BEING_PLACED = Reason(Why.BEING_PLACED, "it fits on a running node, where Ray should place it")
+
+
+def solve(problem: Problem) -> Solution:
+    wanted = problem.demands or problem.groups or problem.floor
+    if not wanted and not any(offer.shortfall for offer in problem.offers):
+        return Solution()
+    packing = Packing(Space(problem), buy_greedily)
+    packing.place_all()
+    return _solution(packing)
+
+
+def _solution(packing: Packing) -> Solution:
+    space, rack = packing.space, packing.rack
+    purchases: Counter[tuple[int, tuple[Share, ...]]] = Counter()
+    uses = []
+    for source, count, load in zip(
+        rack.source.tolist(), rack.count.tolist(), rack.loads, strict=True
+    ):
+        if source < space.types:
+            purchases[source, _shares(space, load)] += count
+        elif load:
+            uses.append(Use(source - space.types, count, _shares(space, load)))
+    return Solution(
+        tuple(
+            Purchase(space.problem.offers[kind].node_type.name, count, shares)
+            for (kind, shares), count in purchases.items()
+        ),
+        tuple(uses),
+        tuple(_waiting(packing)),
+    )
+
+
+def _shares(space: Space, load: Load) -> tuple[Share, ...]:
+    totals: dict[Share, int] = {}
+    for item, copies in sorted(load):
+        for share in space.items.all[item].shares:
+            totals[share] = totals.get(share, 0) + copies * share.demand.count
+    return tuple(Share(s.purpose, Demand(s.demand.shape, n), s.group) for s, n in totals.items())
+
+
+def _waiting(packing: Packing) -> Iterator[Waiting]:
+    space, rack, problem = packing.space, packing.rack, packing.space.problem
+    here, coming = Counter[int](), Counter[int]()
+    for source, count, load in zip(
+        rack.source.tolist(), rack.count.tolist(), rack.loads, strict=True
+    ):
+        arrived = source >= space.types and problem.supply[source - space.types].arrived
+        for item, copies in load:
+            (here if arrived else coming)[item] += copies * count
+    on_its_way = Reason(Why.ON_ITS_WAY, "workers for it are on their way")
+
+    for purpose, demands, requests in (
+        (Purpose.WORK, problem.demands, space.items.work),
+        (Purpose.FLOOR, problem.floor, space.items.floor),
+    ):
+        for demand, options in zip(demands, requests, strict=True):
+            placed, awaited = sum(here[i] for i in options), sum(coming[i] for i in options)
+            if placed and purpose is Purpose.WORK:
+                yield Waiting(purpose, Demand(demand.shape, placed), BEING_PLACED)
+            if awaited:
+                yield Waiting(purpose, Demand(demand.shape, awaited), on_its_way)
+            if rest := demand.count - placed - awaited:
+                yield Waiting(purpose, Demand(demand.shape, rest), why_unplaced(rack, options))
+
+    for g, (group, layouts) in enumerate(zip(problem.groups, space.items.groups, strict=True)):
+        awaits = any(coming[item] for layout in layouts for item in layout)
+        reason = packing.refused_groups.get(g, on_its_way if awaits else BEING_PLACED)
+        for bundle in group.layouts[0].bundles:
+            yield Waiting(Purpose.GROUP, bundle, reason, group.id)
