@@ -1,0 +1,1 @@
+"""The one control loop, and the machinery that keeps its calls off it."""

@@ -1,0 +1,200 @@
+"""observe, decide, commit, act, report: the same loop wherever Raytide runs."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache, partial
+
+from raytide.control import reporting
+from raytide.control.calls import Call, Calls, Runner
+from raytide.control.observer import LIST, READ, Observer
+from raytide.errors import ClusterError
+from raytide.lifecycle.decide import Planner, decide
+from raytide.model.claims import Phase
+from raytide.model.config import ClusterConfig
+from raytide.model.plan import Event, EventKind, Plan
+from raytide.model.provider import LaunchRequest, LaunchResult, Outcome, Provider
+from raytide.model.ray import RayLink, RayReport
+from raytide.model.snapshot import Answers, InFlight, Memory, Snapshot
+from raytide.model.status import Status
+from raytide.model.tuning import Tuning
+from raytide.planning.solve import solve
+from raytide.store import Store
+
+LAUNCH, DRAIN, TERMINATE, REPORT = "launch", "drain", "terminate", "report"
+MOVING = (Phase.LAUNCHING, Phase.STARTING, Phase.TERMINATING)
+MAX_ABANDONED_CALLS = 200
+
+log = logging.getLogger(__name__)
+
+
+class Controller:
+    """Drives one cluster. The caller makes sure that no other controller does.
+
+    `link` may be None only to tear the cluster down.
+    """
+
+    def __init__(
+        self,
+        *,
+        uid: str,
+        config: ClusterConfig,
+        tuning: Tuning,
+        provider: Provider,
+        link: RayLink | None,
+        store: Store,
+        runner: Runner,
+        clock: Callable[[], float] = time.time,
+        planner: Planner = solve,
+        seed: str = "",
+    ) -> None:
+        self._uid, self._config, self._tuning = uid, config, tuning
+        self._provider, self._link, self._store, self._clock = provider, link, store, clock
+        self._calls = Calls(runner)
+        self._observer = Observer(link, provider, self._calls, clock)
+        # An unchanged situation is not planned again. A pass can pose two.
+        self._planner = lru_cache(maxsize=2)(planner)
+        self._seed = seed or secrets.token_hex(8)
+        self._passes = 0
+        self._decided_at: float | None = None
+        self._memory = Memory()
+        self._events: list[Event] = []
+        self._problems: dict[str, str] = {}
+        self._reported: RayReport | None = None
+        self._moving = False
+        self.state = store.load()
+        self.status: Status | None = None
+
+    def configure(self, config: ClusterConfig, tuning: Tuning) -> None:
+        self._config, self._tuning, self._decided_at = config, tuning, None
+
+    def announce(self, kind: EventKind, message: str) -> None:
+        self._events.append(Event(self._clock(), kind, message))
+        self._decided_at = None
+
+    def flag(self, topic: str, problem: str) -> None:
+        """Show a problem in the status, until it is flagged again as empty."""
+        self._problems[topic] = problem
+        self._decided_at = None
+
+    def begin_teardown(self) -> None:
+        """Stored first, so that no later controller launches anything either."""
+        self.state = replace(self.state, teardown=True)
+        self._store.commit(self.state, ())
+        self._decided_at = None
+
+    @property
+    def torn_down(self) -> bool:
+        swept = self._observer.listing is not None and self.status is not None
+        ended = all(claim.phase is Phase.ENDED for claim in self.state.claims.values())
+        return self.state.teardown and swept and ended
+
+    def step(self) -> float:
+        """Do what is due, without blocking. Returns the seconds until more is.
+
+        The end of a background call also makes a step due. If this raises, the controller is
+        spent: like after a crash, a new one carries on from the store.
+        """
+        now = self._clock()
+        ended = self._calls.collect(now)
+        if self._calls.abandoned > MAX_ABANDONED_CALLS:
+            raise ClusterError("too many calls are hung; starting afresh to be rid of them")
+        news = [self._take(call) for call in ended]
+        if any(news) or not self._until_tick(now):
+            self._pass(now, _answers(ended))
+        wait_s = self._observer.poll(self._tuning, self._moving)
+        return min(wait_s, self._until_tick(self._clock()))
+
+    def _until_tick(self, now: float) -> float:
+        if self._decided_at is None or now < self._decided_at:
+            return 0.0
+        return max(0.0, self._decided_at + self._tuning.tick_s - now)
+
+    def _take(self, call: Call) -> bool:
+        if call.kind in (READ, LIST):
+            return self._observer.take(call)
+        if call.kind == REPORT:
+            self._reported = None if call.error else call.subject
+            return False
+        return True
+
+    def _pass(self, now: float, answers: Answers) -> None:
+        self._passes += 1
+        snapshot = Snapshot(
+            now=now,
+            uid=self._uid,
+            seed=f"{self._seed}/{self._passes}",
+            config=self._config,
+            state=self.state,
+            reading=self._observer.reading,
+            listing=self._observer.listing,
+            answers=answers,
+            in_flight=InFlight(
+                frozenset(request.token for request in self._calls.subjects(LAUNCH)),
+                frozenset(self._calls.subjects(TERMINATE)),
+            ),
+            memory=self._memory,
+            tuning=self._tuning,
+        )
+        plan = decide(snapshot, self._planner)
+        events = [*self._events, *plan.events]
+        self._store.commit(plan.state, events)
+        self.state, self._memory, self._events = plan.state, plan.memory, []
+        self._decided_at = now
+        self._moving = any(view.claim.phase in MOVING for view in plan.nodes)
+        self._act(plan, snapshot)
+        for event in events:
+            log.info("%s %s", event.kind, event.message)
+        self._report(plan, snapshot)
+
+    def _act(self, plan: Plan, snapshot: Snapshot) -> None:
+        start, tuning, now = self._calls.start, self._tuning, snapshot.now
+        for request in plan.launches:
+            work = partial(_launch, self._provider, request)
+            start(LAUNCH, request, work, now, tuning.provider_call_timeout_s)
+        for claims in plan.terminations:
+            end = partial(self._provider.terminate, [claim.machine_id for claim in claims])
+            start(TERMINATE, tuple(c.id for c in claims), end, now, tuning.provider_call_timeout_s)
+        if self._link and (ray := snapshot.fresh_ray):
+            for claim in plan.drains:
+                drain = partial(self._link.drain, ray.head_id, claim.node_id, claim.reason.text)
+                start(DRAIN, claim.id, drain, now, tuning.ray_call_timeout_s)
+
+    def _report(self, plan: Plan, snapshot: Snapshot) -> None:
+        ray = snapshot.fresh_ray
+        if self._link and ray and not ray.rival and not self._calls.subjects(REPORT):
+            report = reporting.ray_report(plan, self._config, ray.head_id)
+            if report != self._reported:
+                work = partial(self._link.report, report)
+                self._calls.start(
+                    REPORT, report, work, snapshot.now, self._tuning.ray_call_timeout_s
+                )
+        problems = {topic: text for topic, text in self._problems.items() if text}
+        ready = ray is not None and snapshot.fresh_listing is not None
+        status = reporting.status(plan, self._config, ready, problems | self._observer.problems)
+        if status != self.status:
+            self._store.publish(status)
+            self.status = status
+
+
+def _launch(provider: Provider, request: LaunchRequest) -> dict[str, LaunchResult]:
+    """A malformed answer fails here, as that one call, and not in the loop."""
+    results = provider.launch(request)
+    return {c: LaunchResult(Outcome(r.outcome), r.machine_id, r.detail) for c, r in results.items()}
+
+
+def _answers(ended: list[Call]) -> Answers:
+    launches, refused_drains, terminations = {}, {}, dict[str, str]()
+    for call in ended:
+        if call.kind == LAUNCH:
+            unknown = LaunchResult(Outcome.UNKNOWN, detail=call.error)
+            failed = dict.fromkeys(call.subject.claim_ids, unknown)
+            launches[call.subject.token] = failed if call.error else call.value
+        elif call.kind == DRAIN and call.value:
+            # Anything but a refusal is settled by looking at the node again.
+            refused_drains[call.subject] = call.value
+        elif call.kind == TERMINATE:
+            terminations |= dict.fromkeys(call.subject, call.error)
+    return Answers(launches, refused_drains, terminations)

@@ -1,0 +1,86 @@
+"""Keeps the latest reading of Ray and the latest listing, and asks for new ones when due."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from raytide.control.calls import Call, Calls
+from raytide.model.provider import Provider
+from raytide.model.ray import RayLink
+from raytide.model.snapshot import Listing, Reading
+from raytide.model.tuning import Tuning
+
+READ, LIST = "read", "list"
+# Up to this many nodes and groups, Ray is read at full pace. A reading costs both sides in
+# proportion to its size, so beyond that the gap grows to keep the load level.
+FULL_PACE_SIZE = 25
+SLOWEST_RAY_POLL_S = 5.0
+
+
+@dataclass(slots=True)
+class _Poll:
+    began_at: float | None = None
+    running: bool = False
+    failures: int = 0
+    error: str = ""
+
+    def wait_s(self, now: float, period_s: float, slowest_s: float) -> float:
+        if self.running:
+            return float("inf")
+        if self.began_at is None or now < self.began_at:  # the clock may be set back
+            return 0.0
+        period_s = max(period_s, min(period_s * 2 ** min(self.failures, 10), slowest_s))
+        return max(0.0, self.began_at + period_s - now)
+
+
+class Observer:
+    def __init__(
+        self, link: RayLink | None, provider: Provider, calls: Calls, clock: Callable[[], float]
+    ) -> None:
+        self._link, self._provider, self._calls, self._clock = link, provider, calls, clock
+        self._ray, self._machines = _Poll(), _Poll()
+        self.reading: Reading | None = None
+        self.listing: Listing | None = None
+
+    @property
+    def problems(self) -> dict[str, str]:
+        found = {}
+        if self._ray.error:
+            found["ray"] = f"Ray cannot be read, so scaling is paused: {self._ray.error}"
+        if self._machines.error:
+            found["provider"] = f"The provider cannot list machines: {self._machines.error}"
+        return found
+
+    def take(self, call: Call) -> bool:
+        """Record a finished read or listing. Returns whether it holds any news."""
+        poll = self._ray if call.kind == READ else self._machines
+        news = poll.error != call.error
+        poll.running, poll.error = False, call.error
+        poll.failures = poll.failures + 1 if call.error else 0
+        if call.kind == READ:
+            before = self.reading and self.reading.state
+            self.reading = None if call.error else Reading(call.began_at, call.value)
+            return news or before != call.value
+        if not call.error:
+            self.listing = Listing(call.began_at, call.value)
+        return True
+
+    def poll(self, tuning: Tuning, machines_moving: bool) -> float:
+        """Start what is due. Returns the seconds until something else is."""
+        now, waits = self._clock(), []
+        if self._link:
+            state = self.reading and self.reading.state
+            size = len(state.nodes) + len(state.groups) if state else 0
+            period_s = tuning.ray_poll_s * max(1.0, size / FULL_PACE_SIZE)
+            period_s = min(period_s, max(tuning.ray_poll_s, SLOWEST_RAY_POLL_S))
+            waits.append(self._ray.wait_s(now, period_s, slowest_s=0.25))
+            if not waits[-1]:
+                self._ray.running, self._ray.began_at = True, now
+                self._calls.start(READ, None, self._link.read, now, tuning.ray_call_timeout_s)
+        period_s = tuning.busy_listing_poll_s if machines_moving else tuning.listing_poll_s
+        waits.append(self._machines.wait_s(now, period_s, tuning.max_retry_delay_s / 2))
+        if not waits[-1]:
+            self._machines.running, self._machines.began_at = True, now
+            timeout_s = tuning.provider_call_timeout_s
+            self._calls.start(LIST, None, lambda: tuple(self._provider.list()), now, timeout_s)
+        # Whatever was just started wakes the loop when it ends.
+        return min(wait or float("inf") for wait in waits)

@@ -1,0 +1,1 @@
+"""Matching claims to machines and Ray nodes; deadlines; scaling. No I/O."""

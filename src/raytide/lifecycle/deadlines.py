@@ -1,0 +1,45 @@
+"""Every phase that waits has a deadline and a next step."""
+
+from raytide.lifecycle.answers import return_to_service
+from raytide.lifecycle.draft import Draft
+from raytide.lifecycle.machines import lose
+from raytide.model.claims import Claim, Phase
+from raytide.model.reasons import Reason, Why
+from raytide.model.text import duration
+
+FORGET_FAILURES_AFTER_S = 1800.0
+
+
+def enforce_deadlines(draft: Draft, sighted: bool) -> None:
+    """`sighted` is whether both observations are fresh; without that nothing is removed."""
+    tuning = draft.tuning
+    for claim in draft.within(set(Phase) - {Phase.RUNNING, Phase.TERMINATING}):
+        waited = draft.now - claim.since
+        if claim.phase is Phase.ENDED:
+            if waited > tuning.tombstone_s and claim.batch not in draft.batches:
+                del draft.claims[claim.id]
+        elif claim.phase is Phase.QUEUED:
+            _check_queued(draft, claim, waited)
+        elif not sighted:
+            continue
+        elif claim.phase is Phase.DRAINING:
+            if waited > tuning.drain_timeout_s:
+                return_to_service(draft, claim, "Ray did not answer the drain")
+        elif waited > tuning.start_timeout_s and claim.id not in draft.nodes:
+            step = "join Ray" if claim.phase is Phase.STARTING else "get a machine"
+            lose(draft, claim, f"it did not {step} within {duration(tuning.start_timeout_s)}")
+    for name, backoff in list(draft.backoffs.items()):
+        if draft.now - backoff.until > FORGET_FAILURES_AFTER_S:
+            del draft.backoffs[name]
+
+
+def _check_queued(draft: Draft, claim: Claim, waited: float) -> None:
+    """Drop a queued claim that is out of date; its demand is planned afresh in the same pass."""
+    node_type = draft.config.worker_types.get(claim.node_type)
+    backoff = draft.backoffs.get(claim.node_type)
+    if backoff and backoff.until > draft.now:
+        draft.retire(claim, backoff.reason)
+    elif node_type is None or node_type.fingerprint != claim.fingerprint:
+        draft.retire(claim, Reason(Why.UNNEEDED, "its type changed before it was launched"))
+    elif waited > draft.tuning.start_timeout_s:
+        draft.retire(claim, Reason(Why.UNNEEDED, f"it was queued for {duration(waited)}"))

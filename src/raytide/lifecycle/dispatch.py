@@ -1,0 +1,109 @@
+"""Turns claims into provider calls: batches, concurrency, pacing and repeats."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from raytide.lifecycle.draft import Draft
+from raytide.model import provider as tags
+from raytide.model.claims import JOINED, Batch, Claim, Phase
+from raytide.model.config import NodeType
+from raytide.model.plan import EventKind
+from raytide.model.provider import LaunchRequest
+from raytide.model.text import money
+
+# As in Ray: `upscaling_speed` never holds a small cluster below this many launches.
+MIN_PENDING_LAUNCHES = 5
+
+
+def close_batches(draft: Draft) -> None:
+    """Forget the launch calls that nothing waits for."""
+    waited_for = {claim.batch for claim in draft.within({Phase.LAUNCHING})}
+    for token in draft.batches.keys() - waited_for - draft.snapshot.in_flight.batches:
+        for claim_id in draft.batches.pop(token).request.claim_ids:
+            claim = draft.claims.get(claim_id)
+            if claim and not claim.machine_id:
+                # The last call may have been cut short by a crash, at a time that nobody noted.
+                draft.update(claim, written_at=draft.now)
+
+
+def dispatch_launches(draft: Draft) -> list[LaunchRequest]:
+    in_flight = draft.snapshot.in_flight.batches
+    calls = Counter(b.request.node_type.name for t, b in draft.batches.items() if t in in_flight)
+    requests = []
+
+    def has_slot(node_type: str) -> bool:
+        return (
+            calls.total() < draft.tuning.max_launch_calls
+            and calls[node_type] < draft.tuning.max_launch_calls_per_type
+        )
+
+    def send(batch: Batch) -> None:
+        draft.batches[batch.request.token] = replace(batch, attempts=batch.attempts + 1)
+        calls[batch.request.node_type.name] += 1
+        requests.append(batch.request)
+
+    for token, batch in list(draft.batches.items()):
+        due = token not in in_flight and batch.retry_at <= draft.now
+        if due and has_slot(batch.request.node_type.name):
+            send(batch)
+
+    queues: dict[str, list[Claim]] = {}
+    for claim in draft.within({Phase.QUEUED})[: _allowance(draft)]:
+        queues.setdefault(claim.node_type, []).append(claim)
+    size = draft.tuning.max_launch_batch
+    for name, queue in queues.items():
+        for start in range(0, len(queue), size):
+            if has_slot(name):
+                node_type = draft.config.worker_types[name]
+                send(_open_batch(draft, node_type, queue[start : start + size]))
+    return requests
+
+
+def _allowance(draft: Draft) -> int | None:
+    """How many more launches `upscaling_speed` permits now."""
+    if draft.config.upscaling_speed is None:
+        return None
+    paced = math.ceil(draft.config.upscaling_speed * len(draft.within(JOINED)))
+    under_way = len(draft.within({Phase.LAUNCHING, Phase.STARTING}))
+    return max(0, max(MIN_PENDING_LAUNCHES, paced) - under_way)
+
+
+def _open_batch(draft: Draft, node_type: NodeType, claims: list[Claim]) -> Batch:
+    token = draft.new_id(draft.snapshot.uid)
+    price = ("about " if node_type.price_is_estimate else "") + money(node_type.price_per_hour)
+    for claim in claims:
+        draft.move(claim, Phase.LAUNCHING, batch=token, written_at=draft.now)
+        draft.tell(EventKind.LAUNCH, claim, f"at {price}/h, {claim.reason.text}")
+    request_tags = {
+        tags.TAG_UID: draft.snapshot.uid,
+        tags.TAG_BATCH: token,
+        tags.TAG_CLUSTER_NAME: draft.config.name,
+        tags.TAG_NODE_NAME: f"ray-{draft.config.name}-worker",
+        tags.TAG_KIND: "worker",
+        tags.TAG_NODE_TYPE: node_type.name,
+        tags.TAG_FINGERPRINT: node_type.fingerprint,
+        tags.TAG_STATUS: "uninitialized",
+    }
+    return Batch(LaunchRequest(token, node_type, tuple(c.id for c in claims), request_tags))
+
+
+def dispatch_terminations(draft: Draft, sighted: bool) -> list[tuple[Claim, ...]]:
+    in_flight = draft.snapshot.in_flight.terminations
+    busy = {claim_id for call in in_flight for claim_id in call}
+    # A machine that had not joined may have done so since, so Ray is read once more first.
+    read_at = draft.snapshot.reading.began_at if sighted and draft.snapshot.reading else 0.0
+    due = [
+        claim
+        for claim in draft.within({Phase.TERMINATING})
+        if claim.machine_id and claim.id not in busy and claim.retry_at <= draft.now
+        if claim.node_id or draft.snapshot.state.teardown or read_at > claim.since
+    ]
+    # After a failure each machine gets a call of its own, so that one cannot hold up the rest.
+    first, size = [c for c in due if not c.error], draft.tuning.max_terminate_batch
+    calls = [first[start : start + size] for start in range(0, len(first), size)]
+    calls += [[c] for c in sorted(due, key=lambda c: c.retry_at) if c.error]
+    return [
+        tuple(draft.update(claim, attempts=claim.attempts + 1) for claim in call)
+        for call in calls[: max(0, draft.tuning.max_terminate_calls - len(in_flight))]
+    ]

@@ -1,0 +1,95 @@
+"""The working copy of the state during one decision. Every claim changes phase through it."""
+
+from collections.abc import Container, Iterator
+from dataclasses import replace
+from hashlib import blake2b
+from typing import Any
+
+from raytide.model.claims import TRANSITIONS, Backoff, Claim, Phase
+from raytide.model.plan import Event, EventKind
+from raytide.model.ray import RayNode
+from raytide.model.reasons import Reason, Why
+from raytide.model.snapshot import Snapshot
+from raytide.model.text import duration, plural
+
+# Capacity takes a while to return, whereas a failed start is often a one-off.
+FIRST_BACKOFF_S = {Why.SOLD_OUT: 30.0, Why.REJECTED: 15.0, Why.START_FAILED: 5.0}
+
+
+class Draft:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.now = snapshot.now
+        self.config = snapshot.config
+        self.tuning = snapshot.tuning
+        self.claims = dict(snapshot.state.claims)
+        self.batches = dict(snapshot.state.batches)
+        self.backoffs = dict(snapshot.state.backoffs)
+        self.nodes: dict[str, RayNode] = {}  # by claim: its live Ray node
+        self.kept: dict[str, Reason] = {}
+        self.problems: dict[str, str] = {}
+        self._events: dict[tuple[EventKind, str, str], list[str]] = {}
+        self._serial = 0
+
+    def within(self, phases: Container[Phase]) -> list[Claim]:
+        return [claim for claim in self.claims.values() if claim.phase in phases]
+
+    def new_id(self, prefix: str) -> str:
+        while True:
+            self._serial += 1
+            digest = blake2b(f"{self.snapshot.seed}/{self._serial}".encode(), digest_size=4)
+            candidate = f"{prefix}-{digest.hexdigest()}"
+            if candidate not in self.claims and candidate not in self.batches:
+                return candidate
+
+    def update(self, claim: Claim, **changes: Any) -> Claim:
+        self.claims[claim.id] = claim = replace(self.claims[claim.id], **changes)
+        return claim
+
+    def move(self, claim: Claim, phase: Phase, **changes: Any) -> Claim:
+        before = self.claims[claim.id].phase
+        if phase not in TRANSITIONS[before]:
+            raise AssertionError(f"{claim.id} cannot go from {before} to {phase}")
+        return self.update(claim, phase=phase, since=self.now, **changes)
+
+    def retire(self, claim: Claim, reason: Reason) -> None:
+        """Give the claim up. It ends at once only if no machine can exist for it."""
+        claim = self.claims[claim.id]
+        if claim.phase in (Phase.TERMINATING, Phase.ENDED):
+            return
+        after = Phase.ENDED if claim.phase is Phase.QUEUED else Phase.TERMINATING
+        self.move(claim, after, reason=reason, attempts=0, retry_at=0.0, shares=())
+        kind = EventKind.TERMINATE if claim.machine_id else EventKind.CANCEL
+        self.tell(kind, claim, reason.text)
+
+    def set_aside(self, claim: Claim, reason: Reason) -> None:
+        """Record that the claim's type failed, and stop launching it for a while."""
+        old = self.backoffs.get(claim.node_type)
+        if old and self.now < old.until:
+            # One bad spell fails many claims. It counts, and is announced, once.
+            self.backoffs[claim.node_type] = replace(old, nodes=old.nodes + 1)
+            return
+        streak = old.streak + 1 if old else 1
+        delay = FIRST_BACKOFF_S[reason.code] * 2 ** min(streak - 1, 10)
+        delay = min(delay, self.tuning.max_backoff_s)
+        self.backoffs[claim.node_type] = Backoff(
+            reason,
+            streak,
+            nodes=old.nodes + 1 if old else 1,
+            first_at=old.first_at if old else self.now,
+            last_at=self.now,
+            until=self.now + delay,
+        )
+        self.tell(EventKind.FAILURE, claim, f"{reason.text}; next try in {duration(delay)}")
+
+    def retry_at(self, attempts: int) -> float:
+        return self.now + min(2.0 ** min(attempts - 1, 10), self.tuning.max_retry_delay_s)
+
+    def tell(self, kind: EventKind, claim: Claim, text: str) -> None:
+        self._events.setdefault((kind, claim.node_type, text), []).append(claim.id)
+
+    def events(self) -> Iterator[Event]:
+        """One event for all the nodes of a type to which the same thing happened."""
+        for (kind, node_type, text), ids in self._events.items():
+            subject = ids[0] if len(ids) == 1 else plural(len(ids), f"{node_type} worker")
+            yield Event(self.now, kind, f"{subject}: {text}", node_type, tuple(ids))

@@ -1,0 +1,122 @@
+"""Matches claims to the provider's listing. What the provider shows wins over what is stored."""
+
+from raytide.lifecycle.draft import Draft
+from raytide.model import provider as tags
+from raytide.model.claims import JOINED, Claim, Phase
+from raytide.model.plan import EventKind
+from raytide.model.provider import Machine
+from raytide.model.reasons import Reason, Why
+from raytide.model.snapshot import Listing, Snapshot
+
+START_ADVICE = "See the worker's output for the cause."
+
+
+def is_ours(snapshot: Snapshot, machine: Machine) -> bool:
+    if machine.tags.get(tags.TAG_KIND) != "worker":
+        return False
+    if tags.TAG_UID in machine.tags:
+        return machine.tags[tags.TAG_UID] == snapshot.uid
+    return (
+        snapshot.adopt_by_name and machine.tags.get(tags.TAG_CLUSTER_NAME) == snapshot.config.name
+    )
+
+
+def bind(draft: Draft, claim: Claim, machine_id: str) -> None:
+    claim = draft.update(claim, machine_id=machine_id, written_at=draft.now)
+    if claim.phase is Phase.LAUNCHING:
+        draft.move(claim, Phase.STARTING)
+    elif claim.phase is Phase.ENDED:
+        _reopen(draft, claim)
+
+
+def _reopen(draft: Draft, claim: Claim) -> None:
+    draft.move(claim, Phase.TERMINATING, released=False, attempts=0, retry_at=0.0)
+    draft.tell(EventKind.TERMINATE, claim, "it turned up after it was given up")
+
+
+def match_machines(draft: Draft, listing: Listing) -> dict[str, Machine]:
+    """Give each listed machine of ours a claim. Returns the machines by claim."""
+    by_machine = {claim.machine_id: claim for claim in draft.claims.values()}
+    matched, strays = {}, []
+    for machine in listing.machines:
+        if not is_ours(draft.snapshot, machine):
+            continue
+        if claim := by_machine.get(machine.id):
+            matched[claim.id] = machine
+            if claim.phase is Phase.ENDED and listing.began_at > claim.since:
+                _reopen(draft, claim)
+        else:
+            strays.append(machine)
+    if not strays:
+        return matched
+
+    unbound: dict[str, dict[str, Claim]] = {}
+    for claim in sorted(draft.claims.values(), key=lambda c: c.phase is not Phase.LAUNCHING):
+        if claim.batch and not claim.machine_id:
+            unbound.setdefault(claim.batch, {})[claim.id] = claim
+    for machine in strays:
+        candidates = unbound.get(machine.tags.get(tags.TAG_BATCH, ""), {})
+        claim_id = machine.tags.get(tags.TAG_CLAIM) or next(iter(candidates), "")
+        if claim := candidates.pop(claim_id, None):
+            bind(draft, claim, machine.id)
+        else:
+            claim = _adopt(draft, machine)
+        matched[claim.id] = machine
+    return matched
+
+
+def _adopt(draft: Draft, machine: Machine) -> Claim:
+    name = machine.tags.get(tags.TAG_NODE_TYPE, "")
+    node_type = draft.config.worker_types.get(name)
+    ids = (machine.tags.get(tags.TAG_CLAIM), machine.id)
+    claim = Claim(
+        id=next((i for i in ids if i and i not in draft.claims), "") or draft.new_id("adopted"),
+        node_type=name,
+        phase=Phase.STARTING,
+        reason=Reason(Why.ADOPTED, "found by its tags"),
+        created_at=draft.now,
+        since=draft.now,
+        price_per_hour=node_type.price_per_hour if node_type else 0.0,
+        fingerprint=machine.tags.get(tags.TAG_FINGERPRINT, ""),
+        machine_id=machine.id,
+        written_at=draft.now,
+    )
+    draft.claims[claim.id] = claim
+    draft.tell(EventKind.ADOPT, claim, claim.reason.text)
+    return claim
+
+
+def notice_losses(draft: Draft, listing: Listing, machines: dict[str, Machine]) -> None:
+    """Retire the claims whose machine stopped or vanished, and end those that are gone."""
+    ray_answers = draft.snapshot.fresh_ray is not None
+    for claim in draft.within({Phase.STARTING, *JOINED, Phase.TERMINATING}):
+        machine = machines.get(claim.id)
+        if machine is not None:
+            if machine.stopped and claim.phase is not Phase.TERMINATING:
+                lose(draft, claim, machine.detail or "its machine stopped")
+        elif claim.id in draft.nodes or not _proves_absence(draft, listing, claim):
+            continue
+        elif claim.phase is Phase.TERMINATING:
+            draft.move(claim, Phase.ENDED)
+        elif ray_answers:
+            lose(draft, claim, "its machine is gone")
+
+
+def _proves_absence(draft: Draft, listing: Listing, claim: Claim) -> bool:
+    if claim.batch in draft.batches and not claim.machine_id:
+        return False  # the launch may yet create it
+    if claim.phase is Phase.TERMINATING and claim.machine_id and not claim.attempts:
+        return False  # listings can skip a machine, so it is told to end at least once
+    return listing.began_at > claim.written_at + draft.tuning.listing_lag_s
+
+
+def lose(draft: Draft, claim: Claim, text: str) -> None:
+    """The claim's node is no more, though nothing was done to its machine."""
+    if claim.phase is Phase.DRAINING:
+        draft.retire(claim, Reason(claim.reason.code, "drained"))
+    elif claim.phase is Phase.RUNNING or claim.reason.code is Why.ADOPTED:
+        draft.retire(claim, Reason(Why.DIED, f"died: {text}"))
+    else:
+        reason = Reason(Why.START_FAILED, f"failed to start: {text}", START_ADVICE)
+        draft.set_aside(claim, reason)
+        draft.retire(claim, Reason(Why.START_FAILED, "it never joined"))

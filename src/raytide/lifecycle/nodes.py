@@ -1,0 +1,73 @@
+"""Matches claims to Ray's nodes: who joined, who died, and whose drain went through."""
+
+from collections import Counter
+
+from raytide.lifecycle.answers import return_to_service
+from raytide.lifecycle.draft import Draft
+from raytide.lifecycle.machines import lose
+from raytide.model.claims import JOINED, Claim, Phase
+from raytide.model.plan import EventKind
+from raytide.model.provider import Machine
+from raytide.model.ray import NodeStatus, RayNode, RayState
+from raytide.model.reasons import Why
+from raytide.model.text import duration
+
+# Why a machine may be ended without a drain, provided that it has not joined.
+CANCELLATIONS = (Why.UNNEEDED, Why.OVER_LIMIT, Why.START_FAILED)
+
+
+def match_nodes(draft: Draft, ray: RayState, machines: dict[str, Machine]) -> None:
+    """Fill `draft.nodes`. The head is never matched, and so is never drained."""
+    live = {n.id: n for n in ray.nodes if n.status is not NodeStatus.DEAD and not n.is_head}
+    unmatched = []
+    for claim in draft.claims.values():
+        if claim.node_id in live:
+            draft.nodes[claim.id] = live.pop(claim.node_id)
+        elif claim.phase not in (Phase.QUEUED, Phase.ENDED):
+            unmatched.append(claim)
+
+    named = {node.instance_id: node for node in live.values() if node.instance_id}
+    sharing = Counter(node.address for node in live.values())
+    located = {n.address: n for n in live.values() if n.address and sharing[n.address] == 1}
+    for claim in unmatched:
+        address = machines[claim.id].address if claim.id in machines else ""
+        node = named.get(claim.id) or named.get(claim.machine_id)
+        if node is None and address in located and located[address].instance_id not in draft.claims:
+            node = located[address]
+        if node and live.pop(node.id, None):
+            draft.nodes[claim.id] = node
+
+
+def follow_nodes(draft: Draft, ray: RayState, machines: dict[str, Machine]) -> None:
+    dead = {node.instance_id for node in ray.nodes if node.status is NodeStatus.DEAD} - {""}
+    ending = {c for call in draft.snapshot.in_flight.terminations for c in call}
+    for claim in draft.within({Phase.STARTING, *JOINED, Phase.TERMINATING}):
+        node = draft.nodes.get(claim.id)
+        if node is None:
+            if claim.phase in JOINED:
+                lose(draft, claim, "Ray no longer has this node")
+            elif claim.phase is Phase.STARTING and {claim.id, claim.machine_id} & dead:
+                lose(draft, claim, "its raylet died at once")
+        elif claim.phase is Phase.STARTING:
+            _join(draft, claim, node)
+        elif claim.phase is Phase.TERMINATING:
+            # The cancellation was held up, and by now the node may have work: it needs a drain.
+            running = claim.id in machines and not machines[claim.id].stopped
+            untouched = not claim.released and claim.id not in ending and not claim.node_id
+            if running and untouched and claim.reason.code in CANCELLATIONS:
+                _join(draft, claim, node)
+        elif node.id != claim.node_id:
+            claim = draft.update(claim, node_id=node.id, joined_at=draft.now)
+            if claim.phase is Phase.DRAINING:
+                return_to_service(draft, claim, "Ray restarted on it after the drain")
+
+
+def _join(draft: Draft, claim: Claim, node: RayNode) -> None:
+    draft.move(claim, Phase.RUNNING, node_id=node.id, joined_at=draft.now, attempts=0, error="")
+    if claim.reason.code is Why.ADOPTED:
+        return
+    draft.tell(EventKind.JOIN, claim, f"joined after {duration(draft.now - claim.created_at)}")
+    backoff = draft.backoffs.get(claim.node_type)
+    # A node that was launched before a refusal does not show that the refusal is over.
+    if backoff and (backoff.reason.code is Why.START_FAILED or claim.created_at > backoff.last_at):
+        del draft.backoffs[claim.node_type]

@@ -1,0 +1,26 @@
+"""A store that lasts as long as the object does."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from raytide.model.plan import Event
+from raytide.model.snapshot import State
+from raytide.model.status import Status
+from raytide.store import MAX_EVENTS
+
+
+class MemoryStore:
+    def __init__(self) -> None:
+        self.state = State()
+        self.status = Status()
+        self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
+
+    def load(self) -> State:
+        return self.state
+
+    def commit(self, state: State, events: Sequence[Event]) -> None:
+        self.state = state
+        self.events.extend(events)
+
+    def publish(self, status: Status) -> None:
+        self.status = status

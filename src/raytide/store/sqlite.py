@@ -1,0 +1,165 @@
+"""The store as one SQLite file. One controller writes; any number of commands read."""
+
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from raytide.errors import ClusterError
+from raytide.model.claims import Backoff, Batch, Claim
+from raytide.model.ledger import Ledger
+from raytide.model.plan import Event
+from raytide.model.snapshot import State
+from raytide.model.status import Status
+from raytide.store import MAX_EVENTS
+
+# Step n brings a file from format n to n + 1. Steps are only ever appended.
+MIGRATIONS: tuple[tuple[str, ...], ...] = (
+    (
+        "CREATE TABLE records (kind TEXT, key TEXT, body TEXT NOT NULL, PRIMARY KEY (kind, key))",
+        "CREATE TABLE events (serial INTEGER PRIMARY KEY, body TEXT NOT NULL)",
+    ),
+)
+CODECS: dict[str, TypeAdapter[Any]] = {
+    "claim": TypeAdapter(Claim),
+    "batch": TypeAdapter(Batch),
+    "backoff": TypeAdapter(Backoff),
+    "ledger": TypeAdapter(Ledger),
+    "teardown": TypeAdapter(bool),
+    "status": TypeAdapter(Status),
+    "event": TypeAdapter(Event),
+}
+UPSERT = "INSERT INTO records VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET body = excluded.body"
+
+
+class StoreDamagedError(ClusterError):
+    """The file is no longer a store. What it held can be rebuilt from the machines' tags."""
+
+
+class SqliteStore:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._stored = State()
+        with self._translated():
+            path.touch(mode=0o600)  # SQLite gives its side files the same mode
+            self._db = sqlite3.connect(path, timeout=10, isolation_level=None)
+            try:
+                self._db.execute("PRAGMA journal_mode = WAL")
+                # A claim has to survive a power cut, since its machine may.
+                self._db.execute("PRAGMA synchronous = FULL")
+                self._migrate()
+            except BaseException:
+                self._db.close()
+                raise
+
+    def close(self) -> None:
+        self._db.close()
+
+    def load(self) -> State:
+        with self._transaction("DEFERRED"):
+            self._stored = State(
+                claims=self._records("claim"),
+                batches=self._records("batch"),
+                backoffs=self._records("backoff"),
+                ledger=self._records("ledger").get("", Ledger()),
+                teardown=self._records("teardown").get("", False),
+            )
+        return self._stored
+
+    def commit(self, state: State, events: Sequence[Event]) -> None:
+        written, deleted = [], []
+        for (kind, old), (_, new) in zip(_kinds(self._stored), _kinds(state), strict=True):
+            written += [(kind, k, _encode(kind, v)) for k, v in new.items() if old.get(k) is not v]
+            deleted += [(kind, key) for key in old.keys() - new.keys()]
+        if written or deleted or events:
+            with self._transaction("IMMEDIATE"):
+                self._db.executemany(UPSERT, written)
+                self._db.executemany("DELETE FROM records WHERE kind = ? AND key = ?", deleted)
+                rows = [(_encode("event", event),) for event in events]
+                self._db.executemany("INSERT INTO events (body) VALUES (?)", rows)
+                self._db.execute(
+                    "DELETE FROM events WHERE serial <= (SELECT max(serial) FROM events) - ?",
+                    (MAX_EVENTS,),
+                )
+        self._stored = state
+
+    def publish(self, status: Status) -> None:
+        with self._translated():
+            self._db.execute(UPSERT, ("status", "", _encode("status", status)))
+
+    def report(self) -> tuple[Status, Ledger]:
+        with self._transaction("DEFERRED"):
+            status = self._records("status").get("", Status())
+            return status, self._records("ledger").get("", Ledger())
+
+    def events(self, after: int = 0) -> list[tuple[int, Event]]:
+        """Each with its serial number, oldest first."""
+        with self._translated():
+            query = "SELECT serial, body FROM events WHERE serial > ? ORDER BY serial"
+            rows = self._db.execute(query, (after,))
+            return [(serial, CODECS["event"].validate_json(body)) for serial, body in rows]
+
+    def _records(self, kind: str) -> dict[str, Any]:
+        query = "SELECT key, body FROM records WHERE kind = ? ORDER BY rowid"
+        return {k: CODECS[kind].validate_json(body) for k, body in self._db.execute(query, (kind,))}
+
+    def _migrate(self) -> None:
+        if self._version() == len(MIGRATIONS):
+            return
+        with self._transaction("IMMEDIATE"):
+            if (version := self._version()) > len(MIGRATIONS):
+                raise ClusterError(f"{self._path} was written by a newer Raytide. Upgrade to it.")
+            for statement in (s for step in MIGRATIONS[version:] for s in step):
+                self._db.execute(statement)
+            self._db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+
+    def _version(self) -> int:
+        return int(self._db.execute("PRAGMA user_version").fetchone()[0])
+
+    @contextmanager
+    def _transaction(self, mode: str) -> Iterator[None]:
+        with self._translated(), self._db:
+            self._db.execute(f"BEGIN {mode}")
+            yield
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.OperationalError, OSError) as error:
+            raise ClusterError(f"cannot use {self._path}: {error}") from None
+        except (sqlite3.DatabaseError, ValidationError):
+            raise StoreDamagedError(f"{self._path} is damaged") from None
+
+
+def open_for_control(path: Path) -> SqliteStore:
+    """Open the store; a damaged one is moved aside and begun again."""
+    try:
+        store = SqliteStore(path)
+        try:
+            store.load()
+        except StoreDamagedError:
+            store.close()
+            raise
+    except StoreDamagedError:
+        for file in path.parent.glob(f"{path.name}*"):
+            file.replace(file.with_name(f"damaged-{file.name}"))
+        return SqliteStore(path)
+    return store
+
+
+def _kinds(state: State) -> list[tuple[str, Mapping[str, Any]]]:
+    return [
+        ("claim", state.claims),
+        ("batch", state.batches),
+        ("backoff", state.backoffs),
+        ("ledger", {"": state.ledger}),
+        ("teardown", {"": state.teardown}),
+    ]
+
+
+def _encode(kind: str, value: Any) -> str:
+    return CODECS[kind].dump_json(value).decode()
