@@ -1,0 +1,151 @@
+"""A YAML file that remembers where each of its keys stands."""
+
+import io
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError, YAMLError, YAMLWarning
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from raytide.errors import ConfigError
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 50
+MAX_VALUES = 100_000  # with aliases expanded
+
+Location = Sequence[str | int]
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    name: str
+    data: Any
+    root: Node
+
+    def line(self, location: Location) -> int:
+        """The line of the innermost part of `location` that the file has."""
+        node, line = self.root, self.root.start_mark.line
+        for step in location:
+            if isinstance(node, MappingNode):
+                found = [(key, value) for key, value in node.value if key.value == str(step)]
+            elif isinstance(node, SequenceNode) and isinstance(step, int):
+                found = [(value, value) for value in node.value[step : step + 1]]
+            else:
+                found = []
+            if not found:
+                break
+            line, node = found[-1][0].start_mark.line, found[-1][1]
+        return int(line) + 1
+
+    def at(self, location: Location, message: str) -> str:
+        return f"{self.name}:{self.line(location)}: {message}"
+
+    def error(self, location: Location, message: str) -> ConfigError:
+        return ConfigError(self.at(location, message))
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}. Check the path.") from None
+    if len(content) > MAX_BYTES:
+        raise ConfigError(f"{path}: larger than the limit of {MAX_BYTES // 2**20} MiB.")
+    return content
+
+
+def parse(content: bytes, name: str) -> Document:
+    try:
+        with warnings.catch_warnings(action="ignore", category=YAMLWarning):
+            _check_structure(_yaml().parse(io.BytesIO(content)), name)
+            yaml = _yaml()
+            root = yaml.compose(io.BytesIO(content))
+            data = None if root is None else yaml.constructor.construct_document(root)
+    except MarkedYAMLError as error:
+        # The library's own text quotes the line, which may hold a secret.
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = str(error.problem).replace("character '\\t'", "a tab; indent with spaces")
+        problem = problem.removesuffix(" that cannot start any token")
+        start = error.context_mark.line + 1 if error.context_mark else line
+        began = f" in what begins on line {start}" if start != line else ""
+        raise ConfigError(
+            f"{name}:{line}: not valid YAML: {problem}{began}. Check indentation and quotes."
+        ) from None
+    except YAMLError:
+        raise ConfigError(f"{name}: not UTF-8 text. Save the file as UTF-8.") from None
+    except (ValueError, TypeError, KeyError, AssertionError) as error:
+        raise ConfigError(f"{name}: a value cannot be read: {error}. Put it in quotes.") from None
+    if data is None:
+        raise ConfigError(f"{name}: the file is empty. Write its settings, then try again.")
+    assert isinstance(root, MappingNode | SequenceNode | ScalarNode)
+    return Document(name, data, root)
+
+
+def _yaml() -> YAML:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.version = (1, 1)  # as Ray reads it: `yes` is true
+    return yaml
+
+
+@dataclass(slots=True)
+class _Open:
+    """A list or mapping that has begun and not ended."""
+
+    anchor: str | None
+    values_before: int
+    keys: dict[str, int] | None  # of a mapping, with their lines
+    children: int = 0
+    depth: int = 1
+
+
+def _check_structure(stream: Iterable[Any], name: str) -> None:
+    """Refuse duplicate keys, and measure the expanded document without building it."""
+    stack: list[_Open] = []
+    anchors: dict[str | None, tuple[int, int]] = {}  # their size and depth
+    values = 0
+
+    def refuse(message: str) -> ConfigError:
+        return ConfigError(f"{name}:{event.start_mark.line + 1}: {message}")
+
+    for event in stream:
+        depth = 0
+        if isinstance(event, events.CollectionEndEvent):
+            done = stack.pop()
+            depth = done.depth
+            anchors[done.anchor] = (values - done.values_before, depth)
+        elif isinstance(event, events.NodeEvent):
+            if stack and (first := _repeated_key(stack[-1], event)):
+                raise refuse(f"`{first[0]}` is already set on line {first[1]}. Keep only one.")
+            size = 1
+            if isinstance(event, events.AliasEvent):
+                if any(parent.anchor == event.anchor for parent in stack):
+                    raise refuse(f"the alias *{event.anchor} is inside its own anchor. Remove it.")
+                size, depth = anchors.get(event.anchor, (1, 0))
+            elif isinstance(event, events.CollectionStartEvent):
+                keys: dict[str, int] | None
+                keys = {} if isinstance(event, events.MappingStartEvent) else None
+                stack.append(_Open(event.anchor, values, keys))
+            values += size
+        if stack:
+            stack[-1].depth = max(stack[-1].depth, depth + 1)
+        if len(stack) + depth > MAX_DEPTH:
+            raise refuse(f"nested more than {MAX_DEPTH} levels deep. Flatten it.")
+        if values > MAX_VALUES:
+            raise refuse(
+                f"more than {MAX_VALUES:,} values once aliases are expanded. Use fewer aliases."
+            )
+
+
+def _repeated_key(parent: _Open, event: Any) -> tuple[str, int] | None:
+    parent.children += 1
+    if parent.keys is None or parent.children % 2 == 0 or not isinstance(event, events.ScalarEvent):
+        return None
+    if event.value in parent.keys:
+        return event.value, parent.keys[event.value]
+    parent.keys[event.value] = event.start_mark.line + 1
+    return None

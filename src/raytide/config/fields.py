@@ -1,0 +1,146 @@
+"""Field types for files that people write, and plain words for what pydantic finds wrong."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+from raytide.config.document import Document, Location
+from raytide.errors import ConfigError
+from raytide.model.resources import BYTE_RESOURCES, CPU, GPU
+
+MAX_COUNT = 1_000_000
+_CANONICAL = {name.lower(): name for name in (CPU, GPU, *BYTE_RESOURCES)}
+_BYTES = TypeAdapter(ByteSize)
+
+
+def fault(message: str, *below: str) -> PydanticCustomError:
+    """An error at the value being checked, or at the keys `below` it."""
+    return PydanticCustomError("fault", "{message}", {"message": message, "below": below})
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """The fix for a word that is not among `choices`."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    if close := difflib.get_close_matches(word.lower(), by_lower, n=1):
+        return f"Did you mean `{by_lower[close[0]]}`?"
+    return f"Use one of: {', '.join(by_lower.values())}."
+
+
+class Section(BaseModel):
+    """A mapping with fixed keys. A key with nothing after it counts as left out."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    # Accepted without being checked or kept.
+    tolerated: ClassVar[frozenset[str]] = frozenset()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return {} if data is None else data
+        for key in data:
+            if key not in cls.model_fields and key not in cls.tolerated:
+                hint = nearest(str(key), cls.model_fields)
+                if difflib.get_close_matches(str(key), cls.tolerated, cutoff=0.85):
+                    hint = nearest(str(key), [*cls.model_fields, *sorted(cls.tolerated)])
+                raise fault(f"is not a known key. {hint}", str(key))
+        return {key: value for key, value in data.items() if value is not None}
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise fault("must be a number, not yes or no.")
+    return value
+
+
+def matching(pattern: str, rule: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise fault(rule)
+        return text
+
+    return AfterValidator(check)
+
+
+def spell_resources(resources: Any) -> Any:
+    """`cpu` means CPU, and memory may be written as `8GiB`."""
+    if not isinstance(resources, Mapping):
+        return resources
+    spelt: dict[Any, Any] = {}
+    for key, value in resources.items():
+        name = _CANONICAL.get(str(key).lower(), key)
+        if name in spelt:
+            raise fault(f"sets {name} a second time. Keep only one.", key)
+        if name in BYTE_RESOURCES and isinstance(value, str) and not value.isdigit():
+            try:
+                if not re.fullmatch(r"[\d.]+ *[a-zA-Z]+", value):
+                    raise ValueError(value)
+                value = int(_BYTES.validate_python(re.sub(r"(?i)b?$", "B", value, count=1)))
+            except ValueError:
+                raise fault("must be a number of bytes, or a size such as 8GiB.", key) from None
+        spelt[name] = value
+    return spelt
+
+
+Integer = Annotated[int, BeforeValidator(_not_a_flag)]
+Count = Annotated[Integer, Field(ge=0, le=MAX_COUNT)]
+Number = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, le=1e15)]
+
+_LABEL = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
+_LABEL_RULE = "must be up to 63 letters, digits, `-`, `_` or `.`, and start and end with no sign."
+Name = Annotated[str, matching(_LABEL, _LABEL_RULE)]
+LabelKey = Annotated[str, matching(rf"([A-Za-z0-9][A-Za-z0-9_.-]{{0,252}}/)?{_LABEL}", _LABEL_RULE)]
+LabelValue = Annotated[str, matching(f"({_LABEL})?", _LABEL_RULE)]
+
+_WORDS = {
+    "missing": "is missing. Add it.",
+    "int_parsing": "must be a whole number, with no unit or separator.",
+    "int_type": "must be a whole number.",
+    "int_from_float": "must be a whole number.",
+    "float_parsing": "must be a plain number such as 0.25, with no unit, currency or comma.",
+    "float_type": "must be a number.",
+    "finite_number": "must be a finite number.",
+    "string_type": "must be text. Put it in quotes.",
+    "dict_type": "must be a mapping of `key: value` lines.",
+    "model_type": "must be a mapping of `key: value` lines.",
+    "list_type": "must be a list of `- item` lines.",
+    "greater_than": "must be more than {gt:g}.",
+    "greater_than_equal": "must be {ge:g} or more.",
+    "less_than_equal": "must be at most {le:,.0f}.",
+    "literal_error": "must be {expected}.",
+}
+
+S = TypeVar("S", bound=BaseModel)
+
+
+def validate(schema: type[S], document: Document, data: Any, under: Location = ()) -> S:
+    try:
+        return schema.model_validate(data)
+    except ValidationError as failure:
+        found = [_explain(error, under) for error in failure.errors(include_input=False)]
+    location, words = min(found, key=lambda pair: document.line(pair[0]))
+    subject = f"`{'.'.join(map(str, location))}`" if location else "the file"
+    raise ConfigError(document.at(location, f"{subject} {words}"))
+
+
+def _explain(error: ErrorDetails, under: Location) -> tuple[Location, str]:
+    context = error.get("ctx", {})
+    location = [*under, *(s for s in error["loc"] if s != "[key]"), *context.get("below", ())]
+    if error["type"] == "fault":
+        return location, context["message"]
+    words = _WORDS.get(error["type"])
+    return location, words.format(**context) if words else f"is wrong: {error['msg']}."

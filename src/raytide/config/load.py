@@ -1,0 +1,150 @@
+"""From a cluster file to a ClusterConfig, or to one message that says what to fix and where."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from raytide.config import schema
+from raytide.config.document import Document, parse, read_file
+from raytide.config.fields import nearest, validate
+from raytide.config.schema import ClusterFile, ProviderSection, TypeSection
+from raytide.model.config import PROVIDER_ENTRY_POINTS, ClusterConfig, NodeType
+from raytide.model.resources import CPU, GPU, amounts
+
+TYPES = "available_node_types"
+DEFAULT_MAX_WORKERS = 2  # as in Ray
+# Dollars an hour, of the order of large clouds' on-demand prices. They only have to rank types.
+ESTIMATED_PRICES = {CPU: 0.035, GPU: 1.0, "TPU": 1.2, "neuron_cores": 0.4, "memory": 0.004 / 2**30}
+
+
+def load_config(path: str | os.PathLike[str]) -> ClusterConfig:
+    """Read and check a cluster file, offline. Raises ConfigError."""
+    file = Path(path).expanduser()
+    return parse_config(read_file(file), file)
+
+
+def parse_config(content: bytes, path: Path) -> ClusterConfig:
+    document = parse(content, str(path))
+    # A file for another provider is best told so before anything else.
+    provider = _provider(document)
+    file = validate(ClusterFile, document, document.data)
+    sections = file.available_node_types
+    if file.head_node_type not in sections:
+        hint = nearest(file.head_node_type, sections) if sections else "Add it there."
+        raise document.error(["head_node_type"], f"`head_node_type` is not in {TYPES}. {hint}")
+
+    types = {name: _node_type(document, file, name) for name in sections}
+    # As in Ray, the head's type is also one for workers only if it says so.
+    workers = {n: t for n, t in types.items() if n != file.head_node_type or t.max_workers}
+    max_workers = file.max_workers
+    if max_workers is None:
+        max_workers = sum(t.max_workers for t in workers.values())
+    if (least := sum(t.min_workers for t in workers.values())) > max_workers:
+        raise document.error(
+            ["max_workers"],
+            f"the types' min_workers add up to {least}, above `max_workers: {max_workers}`. "
+            f"Raise it to {least} or lower them.",
+        )
+    return ClusterConfig(
+        name=file.cluster_name,
+        head=_node_type(document, file, file.head_node_type, file.head_node),
+        worker_types=workers,
+        max_workers=max_workers,
+        provider=provider["type"],
+        provider_settings=provider,
+        upscaling_speed=file.upscaling_speed,
+        source=str(path.absolute()),
+        content=content,
+        warnings=tuple(_warnings(document, workers, provider["type"])),
+    )
+
+
+def _provider(document: Document) -> dict[str, Any]:
+    given = document.data.get("provider") if isinstance(document.data, dict) else None
+    if not isinstance(given, dict):
+        return {}  # the schema says what is wrong
+    kind = str(given.get("type", "process")).lower()
+    if kind != "process":
+        known = ["process", *sorted(entry_points(group=PROVIDER_ENTRY_POINTS).names)]
+        if kind not in known:
+            message = f"the provider `{kind}` is not available. {nearest(kind, known)}"
+            raise document.error(["provider", "type"], message)
+    # Another package's provider has keys of its own.
+    ours = {
+        k: v for k, v in given.items() if kind == "process" or k in ProviderSection.model_fields
+    }
+    section = validate(ProviderSection, document, ours, under=["provider"])
+    if section.port and section.port == section.dashboard_port:
+        message = "`provider.dashboard_port` is the same as `port`. Give it another."
+        raise document.error(["provider", "dashboard_port"], message)
+    return {**given, **section.model_dump(), "type": kind}
+
+
+def _node_type(
+    document: Document, file: ClusterFile, name: str, base: Mapping[str, Any] | None = None
+) -> NodeType:
+    section = file.available_node_types[name]
+    most = _max_workers(file, name, section)
+    if section.min_workers > most and (section.max_workers is not None or not most):
+        raise document.error(
+            [TYPES, name, "min_workers"],
+            f"`min_workers: {section.min_workers}` of {name} is above its max_workers of {most}. "
+            "Lower the one or raise the other.",
+        )
+    # JSON's own types only, so that a stored launch request reads back as it was.
+    node_config = to_jsonable_python(
+        {**(file.worker_nodes if base is None else base), **section.node_config},
+        bytes_mode="base64",
+    )
+    launched_with = [amounts(section.resources), section.labels, node_config]
+    estimate = sum(ESTIMATED_PRICES.get(r, 0) * n for r, n in section.resources.items())
+    idle_s = section.idle_timeout_s
+    return NodeType(
+        name=name,
+        amounts=amounts(section.resources),
+        labels=tuple(sorted(section.labels.items())),
+        price_per_hour=round(estimate, 4)
+        if section.price_per_hour is None
+        else section.price_per_hour,
+        price_is_estimate=section.price_per_hour is None,
+        min_workers=section.min_workers,
+        max_workers=most,
+        idle_timeout_s=file.idle_timeout_minutes * 60 if idle_s is None else idle_s,
+        priority=section.priority,
+        node_config=node_config,
+        fingerprint=hashlib.sha256(json.dumps(launched_with, sort_keys=True).encode()).hexdigest()[
+            :40
+        ],
+    )
+
+
+def _max_workers(file: ClusterFile, name: str, section: TypeSection) -> int:
+    if section.max_workers is not None:
+        return section.max_workers
+    if name == file.head_node_type:
+        return section.min_workers
+    if file.max_workers is not None:
+        return file.max_workers
+    return max(DEFAULT_MAX_WORKERS, section.min_workers)
+
+
+def _warnings(document: Document, workers: Mapping[str, NodeType], provider: str) -> Iterator[str]:
+    unused = f"is ignored: the {provider} provider runs no set-up"
+    for key, value in document.data.items():
+        if key in schema.DROPPED_KEYS:
+            successor = schema.DROPPED_KEYS[key]
+            yield document.at([key], f"`{key}` is ignored: Ray dropped it. Use {successor}.")
+        elif key in schema.SETUP_KEYS and value:
+            yield document.at([key], f"`{key}` {unused}.")
+    for name, section in document.data[TYPES].items():
+        for key, value in (section or {}).items():
+            if key in schema.TYPE_SETUP_KEYS and value:
+                yield document.at([TYPES, name, key], f"`{key}` {unused}.")
+        if name in workers and not workers[name].amounts:
+            yield document.at([TYPES, name], f"{name} has no `resources`, so no task fits it.")

@@ -1,0 +1,97 @@
+"""The keys of the cluster file."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, JsonValue, field_validator
+
+from raytide.config.fields import (
+    Count,
+    Integer,
+    LabelKey,
+    LabelValue,
+    Name,
+    Number,
+    Section,
+    fault,
+    matching,
+    spell_resources,
+)
+from raytide.model.resources import GPU, MAX_QUANTITY
+
+MAX_GPUS = 1024
+MIN_OBJECT_STORE_BYTES = 75 * 2**20  # Ray refuses less
+
+# Ray's keys for preparing a remote machine.
+SETUP_KEYS = frozenset(
+    {
+        "auth", "auth_mode", "cluster_synced_files", "docker", "file_mounts",
+        "file_mounts_sync_continuously", "head_setup_commands", "head_start_ray_commands",
+        "initialization_commands", "no_restart", "rsync_exclude", "rsync_filter",
+        "setup_commands", "worker_setup_commands", "worker_start_ray_commands",
+    }
+)  # fmt: skip
+TYPE_SETUP_KEYS = frozenset({"docker", "initialization_commands", "worker_setup_commands"})
+# Keys that Ray once had, with what took their place.
+DROPPED_KEYS = {
+    "autoscaling_mode": "upscaling_speed",
+    "initial_workers": "a type's min_workers",
+    "min_workers": "a type's min_workers",
+    "target_utilization_fraction": "upscaling_speed",
+    "worker_default_node_type": "prices",
+}
+
+ResourceName = Annotated[
+    str,
+    matching(r"(?!node:)[^\x00-\x1f]{1,200}", "must be a short name that does not start `node:`."),
+]
+Resources = Annotated[
+    dict[ResourceName, Annotated[Integer, Field(ge=0, le=MAX_QUANTITY)]],
+    BeforeValidator(spell_resources),
+]
+Port = Annotated[Integer, Field(ge=1024, le=65535)]
+
+
+class TypeSection(Section):
+    tolerated = TYPE_SETUP_KEYS
+
+    resources: Resources = Field(default_factory=dict)
+    labels: dict[LabelKey, LabelValue] = Field(default_factory=dict)
+    price_per_hour: Number | None = None
+    min_workers: Count = 0
+    max_workers: Count | None = None
+    idle_timeout_s: Number | None = None
+    priority: Annotated[Integer, Field(ge=-(2**31), le=2**31)] = 0
+    node_config: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("resources")
+    @classmethod
+    def _within_reason(cls, resources: dict[str, int]) -> dict[str, int]:
+        if resources.get(GPU, 0) > MAX_GPUS:
+            raise fault(f"must be at most {MAX_GPUS}.", GPU)
+        if 0 < resources.get("object_store_memory", 0) < MIN_OBJECT_STORE_BYTES:
+            raise fault("must be at least 75MiB, the least that Ray takes.", "object_store_memory")
+        return resources
+
+
+class ClusterFile(Section):
+    tolerated = SETUP_KEYS | DROPPED_KEYS.keys() | {"metadata"}
+
+    cluster_name: Name
+    provider: dict[str, Any]
+    available_node_types: dict[Name, TypeSection]
+    head_node_type: str
+    max_workers: Count | None = None
+    idle_timeout_minutes: Number = 5.0
+    upscaling_speed: Number | None = None
+    head_node: dict[str, JsonValue] = Field(default_factory=dict)
+    worker_nodes: dict[str, JsonValue] = Field(default_factory=dict)
+
+
+class ProviderSection(Section):
+    """The keys that every provider takes."""
+
+    type: str
+    port: Port | None = None
+    dashboard_port: Port | None = None
+    foreground_node_launch: bool = False
+    start_timeout_s: Annotated[Number, Field(gt=0)] | None = None
