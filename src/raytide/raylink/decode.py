@@ -1,0 +1,109 @@
+"""From Ray's cluster state message to our values.
+
+The installed Ray supplies the message classes, and older ones lack some fields.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from raytide.model.demand import Constraint, Demand, Group, Layout, Selector, Shape, Strategy
+from raytide.model.ray import NodeStatus, RayNode, RayState
+from raytide.model.resources import amounts
+
+HEAD_RESOURCE = "node:__internal_head__"
+GROUP_LABEL_PREFIX = "_PG_"
+# Work inside a placement group asks for resources like these, which only its bundles provide.
+GROUP_RESOURCE = re.compile(r"_group_(\d+_)?[0-9a-f]{36}$")
+NOT_IN = 2
+STATUSES = {2: NodeStatus.DEAD, 3: NodeStatus.IDLE, 4: NodeStatus.DRAINING}
+
+T = TypeVar("T")
+
+
+def decode_state(message: Any, head_id: str, rival: bool = False) -> RayState:
+    unreadable: set[str] = set()
+
+    def each(records: Iterable[Any], decode: Callable[[Any], T], what: str) -> list[T]:
+        decoded = []
+        for record in records:
+            try:
+                decoded.append(decode(record))
+            except (ValueError, OverflowError) as error:
+                unreadable.add(f"{what} ({error})")
+        return decoded
+
+    floor = [r for c in message.cluster_resource_constraints for r in c.resource_requests]
+    groups = each(message.pending_gang_resource_requests, _group, "a placement group")
+    return RayState(
+        head_id=head_id,
+        nodes=tuple(sorted(map(_node, message.node_states), key=lambda node: node.id)),
+        demands=_merged(each(message.pending_resource_requests, _demand, "a request")),
+        groups=tuple(group for group in groups if group.layouts),
+        floor=_merged(each(floor, _demand, "a request_resources bundle")),
+        rival=rival,
+        unreadable=tuple(sorted(unreadable)),
+    )
+
+
+def _node(row: Any) -> RayNode:
+    # A status that we do not know counts as busy, which is never removed.
+    status = STATUSES.get(row.status, NodeStatus.BUSY)
+    prefix = GROUP_LABEL_PREFIX
+    return RayNode(
+        id=row.node_id.hex(),
+        status=status,
+        instance_id=row.instance_id,
+        total=amounts(row.total_resources),
+        free=amounts(row.available_resources),
+        labels=tuple(sorted(getattr(row, "labels", {}).items())),
+        groups=tuple(sorted(k[len(prefix) :] for k in row.dynamic_labels if k.startswith(prefix))),
+        address=row.node_ip_address,
+        is_head=HEAD_RESOURCE in row.total_resources,
+        # Idle nodes keep their old text.
+        activity=" ".join(sorted(row.node_activity)) if status is NodeStatus.BUSY else "",
+        idle_s=row.idle_duration_ms / 1000,
+    )
+
+
+def _selector(message: Any) -> Selector:
+    return tuple(
+        sorted(
+            Constraint(c.label_key, tuple(sorted(c.label_values)), c.operator == NOT_IN)
+            for c in message.label_constraints
+        )
+    )
+
+
+def _shape(request: Any, also: Selector = ()) -> Shape:
+    selectors = [_selector(s) for s in getattr(request, "label_selectors", ())] or [()]
+    return Shape(amounts(request.resources_bundle), tuple(s + also for s in selectors))
+
+
+def _demand(counted: Any) -> Demand:
+    return Demand(_shape(counted.request), counted.count)
+
+
+def _merged(demands: Iterable[Demand]) -> tuple[Demand, ...]:
+    counts: Counter[Shape] = Counter()
+    for demand in demands:
+        if not any(GROUP_RESOURCE.search(name) for name, _ in demand.shape.resources):
+            counts[demand.shape] += demand.count
+    return tuple(Demand(shape, count) for shape, count in sorted(counts.items()) if count > 0)
+
+
+def _group(gang: Any) -> Group:
+    group_id, _, rest = gang.details.partition(":")
+    layouts = [_layout(option) for option in getattr(gang, "bundle_selectors", ())]
+    layouts = layouts or [Layout(_merged(Demand(_shape(r), 1) for r in gang.requests))]
+    strategy = Strategy(rest.partition("|")[0])
+    return Group(group_id, strategy, tuple(layout for layout in layouts if layout.bundles))
+
+
+def _layout(option: Any) -> Layout:
+    locality = getattr(option, "locality_requirement", None)
+    # After a partial loss, this selects the domain that the surviving bundles are in.
+    pinned = _selector(locality.label_selector) if locality else ()
+    bundles = _merged(Demand(_shape(request, pinned), 1) for request in option.resource_requests)
+    return Layout(bundles, locality.locality_constraint.label_name if locality else "")
