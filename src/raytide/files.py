@@ -1,0 +1,37 @@
+"""State files: readable only by their owner, and never seen half written."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import BinaryIO
+
+TAIL_BYTES = 8192
+LOG_DECORATION = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def write_private(path: Path, content: bytes) -> None:
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".new-", delete=False) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    Path(file.name).replace(path)
+
+
+def open_private(path: Path) -> BinaryIO:
+    """An empty file for a process's output."""
+    return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def tail(path: Path) -> str:
+    """The end of a log, or nothing if there is no log."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - TAIL_BYTES))
+            return LOG_DECORATION.sub("", file.read().decode(errors="replace")).strip()
+    except FileNotFoundError:
+        return ""
+
+
+def last_line(path: Path) -> str:
+    return tail(path).rpartition("\n")[2][-300:]

@@ -1,0 +1,1 @@
+"""A cluster whose head and controller run on this machine."""

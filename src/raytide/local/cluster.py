@@ -1,0 +1,156 @@
+"""A cluster as the Python API and the commands see it."""
+
+import difflib
+import os
+import secrets
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from raytide.errors import UsageError
+from raytide.local import home, view
+from raytide.local.home import ClusterDir, Record
+from raytide.local.view import Json
+from raytide.model.config import ClusterConfig
+
+# Modules that start and stop clusters are imported on use: they load the planner and the
+# config schema, and `status` should not wait for that.
+
+
+class Cluster:
+    """A handle on a cluster of this machine. Get one from `up`, `temporary` or `find`.
+
+    As a context manager, it takes the cluster down on the way out.
+    """
+
+    def __init__(self, directory: ClusterDir, uid: str) -> None:
+        self._directory, self._uid = directory, uid
+
+    @classmethod
+    def up(cls, config: ClusterConfig) -> Self:
+        """Start a cluster that lasts until it is taken down, or apply `config` to it."""
+        return cls._start(config, temporary=False)
+
+    @classmethod
+    def temporary(cls, config: ClusterConfig) -> Self:
+        """Start a fresh cluster that ends with this process at the latest, however that ends."""
+        return cls._start(config, temporary=True)
+
+    @classmethod
+    def find(cls, name_or_file: str | os.PathLike[str]) -> Self:
+        """The cluster with this name, or the one from this file. It may be down by now."""
+        directory = locate(os.fspath(name_or_file))
+        if record := directory.read():
+            return cls(directory, record.uid)
+        names = [other.name for other in home.cluster_dirs()]
+        close = difflib.get_close_matches(directory.name, names, n=1)
+        hint = f"Did you mean {close[0]}?" if close else "`raytide up FILE` starts one."
+        raise UsageError(f"There is no cluster named {directory.name}. {hint}")
+
+    @property
+    def name(self) -> str:
+        return self._directory.name
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """The variables with which `ray.init()` and Ray's commands reach this cluster."""
+        record = self._record()
+        if record.state != "up":
+            raise UsageError(f"{self.name} is down. `raytide up FILE` starts it again.")
+        return {
+            "RAY_ADDRESS": record.ray_address,
+            "RAY_API_SERVER_ADDRESS": f"http://{record.dashboard_address}",
+            **self._directory.settings(record),
+        }
+
+    def status(self) -> Json:
+        """What `raytide status --json` prints."""
+        return view.describe_cluster(self._directory, self._record())
+
+    def down(self) -> Json | None:
+        """End every process of the cluster. Returns the bill, or None if it was down already."""
+        from raytide.local.teardown import tear_down
+
+        ledger = tear_down(self._directory, self._uid)
+        return view.describe_bill(ledger) if ledger else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self.down()
+
+    def _record(self) -> Record:
+        record = self._directory.read()
+        if record is None or record.uid != self._uid:
+            raise UsageError(f"{self.name} is gone.")
+        return record
+
+    @classmethod
+    def _start(cls, config: ClusterConfig, temporary: bool) -> Self:
+        from raytide.config.load import parse_config
+        from raytide.local import startup
+
+        if parse_config(config.content, Path(config.source)) != config:
+            raise UsageError("A config cannot be altered in code. Edit its file and load that.")
+        directory, uid = home.cluster_dir(config.name), secrets.token_hex(6)
+        try:
+            cluster = cls._claim_name(directory, uid, config, temporary)
+            startup.await_ready(cluster._directory, is_new=cluster._uid == uid)
+        except UsageError:
+            raise
+        except BaseException:
+            # Only a cluster that this call created has this uid.
+            for name in (config.name, _spare_name(config, uid)):
+                if (record := home.cluster_dir(name).read()) and record.uid == uid:
+                    cls(home.cluster_dir(name), uid).down()
+            raise
+        return cluster
+
+    @classmethod
+    def _claim_name(
+        cls, directory: ClusterDir, uid: str, config: ClusterConfig, temporary: bool
+    ) -> Self:
+        from raytide.local import startup
+
+        with directory.exclusive():
+            record = directory.read()
+            if record and temporary:
+                return cls._claim_name(
+                    home.cluster_dir(_spare_name(config, uid)), uid, config, True
+                )
+            if record and record.state == "up":
+                startup.apply(directory, record, config)
+                return cls(directory, record.uid)
+            if record and record.state == "stopping":
+                from raytide.local.teardown import dismantle
+
+                dismantle(directory, record)
+            startup.create(directory, config, uid, owned=temporary)
+            return cls(directory, uid)
+
+
+def _spare_name(config: ClusterConfig, uid: str) -> str:
+    return f"{config.name}-{uid[:6]}"
+
+
+def locate(name_or_file: str) -> ClusterDir:
+    if home.NAME.fullmatch(name_or_file) and home.cluster_dir(name_or_file).read():
+        return home.cluster_dir(name_or_file)
+    # By the recorded path first, which works even if the file is broken or deleted by now.
+    path = Path(name_or_file).expanduser()
+    started_from = [
+        (record.state != "down", not record.owner, record.created_at, record.name)
+        for directory in home.cluster_dirs()
+        if (record := directory.read()) and record.source
+        if Path(record.source).resolve() == path.resolve()
+    ]
+    if started_from:
+        return home.cluster_dir(max(started_from)[-1])
+    if path.is_file() or path.suffix in (".yaml", ".yml") or os.sep in name_or_file:
+        from raytide.config.load import load_config
+
+        return home.cluster_dir(load_config(path).name)
+    return home.cluster_dir(name_or_file)

@@ -1,0 +1,81 @@
+"""The controller's process. It may be killed at any moment; the supervisor starts another."""
+
+import logging
+import os
+import sys
+import time
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raytide.local.edits import Edits, head_drift
+from raytide.local.home import ClusterDir, Record
+from raytide.local.supervisor import CONTROLLER
+from raytide.model.plan import EventKind
+
+if TYPE_CHECKING:
+    from raytide.local.wiring import Wiring
+
+CHORES_EVERY_S = 0.5
+LOG_BYTES = 10 * 2**20
+
+
+class PrivateLog(RotatingFileHandler):
+    def _open(self) -> Any:
+        Path(self.baseFilename).touch(mode=0o600)
+        return super()._open()
+
+
+def control(directory: ClusterDir, record: Record) -> None:
+    users_environment = dict(os.environ)
+    # The planner's arrays are small, and a pool of threads would only cost memory and idle time.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    from raytide.local.wiring import Wiring
+    from raytide.raylink.gcs import GcsLink
+
+    edits = Edits(directory)
+    link = GcsLink(directory.access(record, record.ray_address))
+    wiring = Wiring(directory, record, edits.config, link, users_environment)
+    wiring.controller.announce(EventKind.CONTROLLER, f"controller started (pid {os.getpid()})")
+    wiring.controller.flag("head", head_drift(record, edits.config))
+    store_inode = directory.store.stat().st_ino
+    # If the store is deleted, the next controller rebuilds it from the machines' tags.
+    while (current := directory.read()) and directory.store.stat().st_ino == store_inode:
+        if (current.uid, current.state) != (record.uid, "up"):
+            return
+        os.utime(directory.pid_file(CONTROLLER))
+        _follow_edits(edits, current, wiring)
+        until = time.monotonic() + CHORES_EVERY_S
+        while (left_s := until - time.monotonic()) > 0:
+            wiring.turn(left_s)
+
+
+def _follow_edits(edits: Edits, record: Record, wiring: "Wiring") -> None:
+    config, error, controller = edits.config, edits.error, wiring.controller
+    edits.check(record.source)
+    if edits.config is not config:
+        wiring.configure(edits.config)
+        controller.flag("head", head_drift(record, edits.config))
+        if edits.config != config:
+            controller.announce(EventKind.CONFIG, "applied the edited cluster file")
+    if edits.error != error:
+        problem = edits.error and f"Keeping the last good config: {edits.error}"
+        controller.flag("config", problem)
+        controller.announce(EventKind.CONFIG, problem or "the cluster file is good again")
+
+
+def main() -> None:
+    directory = ClusterDir(Path(sys.argv[1]))
+    handler = PrivateLog(directory.path / "controller.log", maxBytes=LOG_BYTES, backupCount=1)
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", handlers=[handler])
+    try:
+        with directory.role_lock(CONTROLLER):
+            if record := directory.read():
+                control(directory, record)
+    except Exception:
+        logging.exception("the controller failed")
+        raise
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""Follows the cluster file while the cluster runs. A bad edit changes nothing."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from raytide.config.document import parse, read_file
+from raytide.config.load import parse_config
+from raytide.errors import ConfigError
+from raytide.files import write_private
+from raytide.local.home import ClusterDir, Record
+from raytide.model.config import ClusterConfig
+
+LIVE_PROVIDER_KEYS = ("foreground_node_launch", "start_timeout_s")
+
+
+def saved_config(directory: ClusterDir) -> ClusterConfig:
+    return parse_config(read_file(directory.config), directory.config)
+
+
+def check_edit(old: ClusterConfig, new: ClusterConfig) -> None:
+    def fixed(settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in settings.items() if key not in LIVE_PROVIDER_KEYS}
+
+    for key, changed in (
+        ("cluster_name", old.name != new.name),
+        ("provider", fixed(old.provider_settings) != fixed(new.provider_settings)),
+    ):
+        if changed:
+            raise parse(new.content, new.source).error(
+                [key], f"`{key}` cannot change while the cluster is up. Undo that, or take it down."
+            )
+
+
+def head_drift(record: Record, config: ClusterConfig) -> str:
+    head = config.head
+    started_as = (record.head_type, record.head_resources, record.head_labels)
+    if started_as == (head.name, head.resources, dict(head.labels)):
+        return ""
+    return "The head's type was edited. That takes effect after `raytide down` and `raytide up`."
+
+
+class Edits:
+    def __init__(self, directory: ClusterDir) -> None:
+        self._directory = directory
+        self.config = saved_config(directory)
+        self.error = ""
+        self._seen: bytes | None = None
+        self._judged: bytes | None = None
+
+    def check(self, source: str) -> None:
+        """Bring `config` and `error` up to date."""
+        if self._directory.config.read_bytes() != self.config.content:  # `up` has replaced it
+            self.config, self.error, self._judged = saved_config(self._directory), "", None
+        if not source:
+            return
+        try:
+            content = read_file(Path(source))
+        except ConfigError as error:
+            self.error, self._judged = str(error), None
+            return
+        # A file that is being saved can be valid and yet half written, so it has to hold still.
+        steady, self._seen = content == self._seen, content
+        if not steady or content == self._judged:
+            return
+        self._judged, self.error = content, ""
+        if content != self.config.content:
+            try:
+                config = parse_config(content, Path(source))
+                check_edit(self.config, config)
+            except ConfigError as error:
+                self.error = str(error)
+                return
+            write_private(self._directory.config, content)
+            self.config = config

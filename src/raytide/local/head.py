@@ -1,0 +1,75 @@
+"""Starts a Ray head that is set up for an outside autoscaler."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+from raytide import processes
+from raytide.local.home import LOOPBACK, ClusterDir, Record, own_environment
+from raytide.processes import ProcessId
+from raytide.providers.process import raystart
+
+HEAD = "head"
+
+
+def temp_dir(record: Record) -> Path:
+    return Path(record.temp_dir) / HEAD
+
+
+def system_config(max_workers: int) -> dict[str, int]:
+    """Ray gathers demand once a second. Ten times as often is affordable on a small cluster.
+
+    The GCS polls every node, so the period grows with the largest size that the cluster may
+    reach. These settings cannot be changed while the head runs.
+    """
+    period_ms = min(max(2 * max_workers, 100), 1000)
+    return {
+        "gcs_pull_resource_loads_period_milliseconds": period_ms,
+        "report_worker_backlog_interval_ms": period_ms,
+        # A killed worker holds its place under the limits until Ray calls it dead.
+        "health_check_period_ms": 1000,
+    }
+
+
+def start_head(directory: ClusterDir, record: Record) -> None:
+    end_head(directory, record)
+    # Ray refuses to start where an earlier head's files are. They are kept for their logs.
+    home, previous = temp_dir(record), temp_dir(record).with_name("previous")
+    if home.exists():
+        shutil.rmtree(previous, ignore_errors=True)
+        home.replace(previous)
+    ports = record.ports
+    command = [
+        *raystart.command(record.head_resources, record.head_labels, home),
+        "--head",
+        "--no-monitor",
+        "--include-dashboard=true",
+        f"--port={ports['port']}",
+        f"--dashboard-host={LOOPBACK}",
+        f"--dashboard-port={ports['dashboard_port']}",
+        f"--dashboard-agent-listen-port={ports['agent_port']}",
+        f"--ray-client-server-port={ports['client_port']}",
+        f"--system-config={json.dumps(system_config(record.max_workers))}",
+    ]
+    base = own_environment(os.environ) | directory.settings(record)
+    base |= {"RAY_enable_autoscaler_v2": "1", "DASHBOARD_METRIC_PORT": str(ports["metrics_port"])}
+    processes.spawn(
+        command,
+        raystart.environment(base, record.uid, HEAD, record.head_type),
+        record.working_dir,
+        directory.output(HEAD),
+        lambda process: process.write(directory.pid_file(HEAD)),
+    )
+
+
+def end_head(directory: ClusterDir, record: Record) -> None:
+    leader = ProcessId.read(directory.pid_file(HEAD))
+    processes.end_nodes([leader] if leader else [], raystart.mark(record.uid, HEAD).__eq__)
+
+
+def end_every_node(record: Record) -> None:
+    """Whatever still carries the cluster's mark, recorded or not, and its scratch files."""
+    prefix = raystart.mark(record.uid, "")
+    processes.end_nodes([], lambda mark: mark.startswith(prefix))
+    shutil.rmtree(record.temp_dir, ignore_errors=True)

@@ -1,0 +1,148 @@
+"""Where each cluster's files are, and the record that says how it was started."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock, Timeout
+
+from raytide.errors import ClusterError, UsageError
+from raytide.files import write_private
+from raytide.processes import MARK
+from raytide.providers.process.raystart import OUTSIDE_ADDRESS_SWITCH
+from raytide.raylink.access import Access
+
+FORMAT = 1
+LOOPBACK = "127.0.0.1"
+LOCK_TIMEOUT_S = 300
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,80}")
+# These would point a node or a driver at some other cluster, or override what a node offers.
+FOREIGN_SETTINGS = (
+    "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_AUTH_TOKEN", "RAY_JOB_CONFIG_JSON_ENV_VAR",
+    "RAY_OVERRIDE_LABELS", "RAY_OVERRIDE_RESOURCES", "RAY_REDIS_ADDRESS", "RAY_USE_TLS", MARK,
+)  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    name: str
+    uid: str
+    source: str  # the cluster file, which is watched for edits
+    working_dir: str
+    temp_dir: str
+    ports: dict[str, int]
+    head_type: str
+    head_resources: dict[str, float]
+    head_labels: dict[str, str]
+    max_workers: int
+    created_at: float
+    tls: dict[str, str] = field(default_factory=dict)
+    # The process that the cluster ends with, as pid and start time. Nothing of it is then kept.
+    owner: tuple[int, float] | None = None
+    state: str = "up"  # then "stopping", then "down"
+    format: int = FORMAT
+
+    @property
+    def ray_address(self) -> str:
+        return f"{LOOPBACK}:{self.ports['port']}"
+
+    @property
+    def dashboard_address(self) -> str:
+        return f"{LOOPBACK}:{self.ports['dashboard_port']}"
+
+
+class ClusterDir:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = path.name
+        self.record_file = path / "cluster.json"
+        self.config = path / "cluster.yaml"  # the last good one
+        self.token = path / "token"
+        self.store = path / "state.db"
+
+    def pid_file(self, role: str) -> Path:
+        return self.path / f"{role}.pid"
+
+    def output(self, role: str) -> Path:
+        return self.path / f"{role}.out"
+
+    def role_lock(self, role: str) -> FileLock:
+        return FileLock(self.path / f"{role}.lock", timeout=10, mode=0o600)
+
+    def read(self) -> Record | None:
+        try:
+            fields = json.loads(self.record_file.read_bytes())
+            if fields["format"] > FORMAT:
+                raise ClusterError(f"{self.name} was started by a newer Raytide. Upgrade to it.")
+            return Record(**fields)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise ClusterError(f"{self.record_file} cannot be read: {error}") from None
+
+    def write(self, record: Record) -> None:
+        write_private(self.record_file, json.dumps(asdict(record), indent=2).encode())
+
+    def access(self, record: Record, address: str) -> Access:
+        return Access(address, self.token.read_text(), record.tls)
+
+    def settings(self, record: Record) -> dict[str, str]:
+        """What any Ray process of this cluster needs. The token is named, never shown."""
+        return {
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN_PATH": str(self.token),
+            OUTSIDE_ADDRESS_SWITCH: "0",
+            **({"RAY_USE_TLS": "1", **record.tls} if record.tls else {}),
+        }
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Held while a cluster is created, edited or removed."""
+        lock = FileLock(self.path.with_name(f".{self.name}.lock"), LOCK_TIMEOUT_S, mode=0o600)
+        try:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise ClusterError(
+                f"Another command is still starting or stopping {self.name}."
+            ) from None
+        except OSError as error:
+            raise unwritable(error) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+def home() -> Path:
+    return Path(os.environ.get("RAYTIDE_HOME") or platformdirs.user_state_dir("raytide")).absolute()
+
+
+def unwritable(error: OSError) -> UsageError:
+    return UsageError(
+        f"The state directory {home()} cannot be written: {error.strerror}. "
+        "Set RAYTIDE_HOME to a directory that can."
+    )
+
+
+def cluster_dir(name: str) -> ClusterDir:
+    if not NAME.fullmatch(name):
+        raise UsageError(f"{name!r} is neither a cluster's name nor a file.")
+    return ClusterDir(home() / "clusters" / name)
+
+
+def cluster_dirs() -> list[ClusterDir]:
+    return [ClusterDir(file.parent) for file in sorted(home().glob("clusters/*/cluster.json"))]
+
+
+def own_environment(environment: Mapping[str, str]) -> dict[str, str]:
+    """The user's, less other clusters' settings. `python` becomes the one with our Ray."""
+    kept = {name: value for name, value in environment.items() if name not in FOREIGN_SETTINGS}
+    ours, path = str(Path(sys.executable).parent), kept.get("PATH", os.defpath).split(os.pathsep)
+    return kept | {"PATH": os.pathsep.join(dict.fromkeys([ours, *path]))}

@@ -1,0 +1,68 @@
+"""Takes a cluster down, whether or not its daemons still run. Safe to repeat or to interrupt."""
+
+import os
+import shutil
+import time
+from dataclasses import replace
+
+from raytide import processes
+from raytide.errors import ClusterError
+from raytide.local.edits import saved_config
+from raytide.local.head import end_every_node, end_head
+from raytide.local.home import ClusterDir, Record
+from raytide.local.supervisor import CONTROLLER, SUPERVISOR
+from raytide.local.wiring import Wiring
+from raytide.model.ledger import Ledger
+from raytide.model.plan import EventKind
+
+TIMEOUT_S = 600.0
+
+
+def tear_down(directory: ClusterDir, uid: str | None = None) -> Ledger | None:
+    """Returns the final bill, or None if no such cluster was up."""
+    with directory.exclusive():
+        record = directory.read()
+        if record is None or record.state == "down" or uid not in (None, record.uid):
+            return None
+        return dismantle(directory, record)
+
+
+def dismantle(directory: ClusterDir, record: Record) -> Ledger:
+    """As `tear_down`, for a caller that holds the cluster's lock."""
+    directory.write(replace(record, state="stopping"))
+    # The supervisor stays until the end: if we are killed, it finishes the job.
+    processes.end(processes.running(directory.pid_file(CONTROLLER)))
+    end_head(directory, record)
+    with directory.role_lock(CONTROLLER):
+        ledger = _release_workers(directory, record)
+    for role in (SUPERVISOR, CONTROLLER):
+        processes.end(processes.running(directory.pid_file(role)))
+    end_head(directory, record)
+    end_every_node(record)
+    if record.owner:
+        shutil.rmtree(directory.path)
+    else:
+        directory.write(replace(record, state="down"))
+        directory.token.unlink(missing_ok=True)
+    return ledger
+
+
+def _release_workers(directory: ClusterDir, record: Record) -> Ledger:
+    wiring = Wiring(directory, record, saved_config(directory), None, os.environ)
+    controller, deadline = wiring.controller, time.monotonic() + TIMEOUT_S
+    try:
+        controller.begin_teardown()
+        controller.announce(EventKind.CONTROLLER, "taking the cluster down")
+        while not controller.torn_down:
+            if time.monotonic() > deadline:
+                status = controller.status
+                left = [f"{n.id} ({n.reason.text})" for n in status.nodes] if status else []
+                causes = [*left[:10], *(status.problems.values() if status else ())]
+                raise ClusterError(
+                    f"{record.name} is not down yet, and may still cost money: "
+                    f"{'; '.join(causes)}. Run `raytide down {record.name}` again."
+                )
+            wiring.turn(0.05)
+        return controller.state.ledger
+    finally:
+        wiring.store.close()

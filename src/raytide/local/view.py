@@ -1,0 +1,119 @@
+"""A cluster's status and events as plain data: what `--json` prints and the Python API returns."""
+
+import time
+from contextlib import closing
+from typing import Any
+
+from raytide.local.head import HEAD
+from raytide.local.home import ClusterDir, Record
+from raytide.local.supervisor import CONTROLLER
+from raytide.model.ledger import Ledger
+from raytide.model.plan import Event, Waiting
+from raytide.model.reasons import Reason
+from raytide.model.resources import quantities
+from raytide.model.status import Status
+from raytide.processes import ProcessId, running
+from raytide.providers.process.raystart import has_started
+from raytide.store.sqlite import SqliteStore
+
+Json = dict[str, Any]
+
+
+def read_store(directory: ClusterDir) -> tuple[Status, Ledger]:
+    if not directory.store.exists():
+        return Status(), Ledger()
+    with closing(SqliteStore(directory.store)) as store:
+        return store.report()
+
+
+def read_events(directory: ClusterDir, after: int) -> list[tuple[int, Json]]:
+    if not directory.store.exists():
+        return []
+    with closing(SqliteStore(directory.store)) as store:
+        return [(serial, _event(event)) for serial, event in store.events(after)]
+
+
+def describe_cluster(directory: ClusterDir, record: Record) -> Json:
+    status, ledger = read_store(directory)
+    controller = ProcessId.read(directory.pid_file(CONTROLLER))
+    alive = bool(controller and controller.find())
+    problems = dict(status.problems) if record.state != "down" else {}
+    state = record.state
+    if state == "up" and not (alive and status.ready):
+        booting = running(directory.pid_file(HEAD)) and not has_started(directory.output(HEAD))
+        state = "starting" if booting or not status.config_digest else "degraded"
+        if controller and not alive:
+            problems["controller"] = (
+                "The controller is not running, so this is the last that it saw. "
+                "If it does not come back by itself, run `raytide up` again."
+            )
+    return {
+        "name": record.name,
+        "state": state,
+        "file": record.source or None,
+        "created_at": record.created_at,
+        "ray_address": record.ray_address,
+        "dashboard_url": f"http://{record.dashboard_address}",
+        "controller": {"pid": controller.pid if controller else None, "alive": alive},
+        "price_per_hour": round(ledger.price_per_hour, 6),
+        "estimated_prices": list(status.estimated_types),
+        **describe_bill(ledger.at(time.time())),
+        "nodes": [
+            {
+                "id": node.id,
+                "type": node.node_type,
+                "state": node.state,
+                **_reason(node.reason),
+                "price_per_hour": node.price_per_hour,
+                "created_at": node.created_at,
+            }
+            for node in status.nodes
+        ],
+        "waiting": [describe_waiting(waiting) for waiting in status.waiting],
+        "problems": [{"topic": topic, "message": text} for topic, text in problems.items()],
+    }
+
+
+def describe_bill(ledger: Ledger) -> Json:
+    return {
+        "total_cost": round(ledger.cost, 6),
+        "bill": [
+            {
+                "type": name,
+                "peak_nodes": meter.peak_nodes,
+                "node_seconds": round(meter.node_seconds, 1),
+                "cost": round(meter.cost, 6),
+            }
+            for name, meter in ledger.meters.items()
+        ],
+    }
+
+
+def describe_waiting(waiting: Waiting) -> Json:
+    shape = waiting.demand.shape
+    return {
+        "kind": waiting.purpose.value,
+        "resources": quantities(shape.resources),
+        "labels": shape.where or None,
+        "group": waiting.group or None,
+        "count": waiting.demand.count,
+        **_reason(waiting.reason),
+    }
+
+
+def _reason(reason: Reason) -> Json:
+    return {
+        "reason": reason.text,
+        "reason_code": reason.code.value,
+        "advice": reason.advice or None,
+    }
+
+
+def _event(event: Event) -> Json:
+    return {
+        "time": event.time,
+        "kind": event.kind.value,
+        "message": event.message,
+        "type": event.node_type or None,
+        "nodes": list(event.nodes),
+    }

@@ -1,0 +1,36 @@
+"""Finds a cluster's provider: one of ours, or one that another package registers."""
+
+from dataclasses import replace
+from importlib.metadata import entry_points
+
+from raytide.errors import ClusterError
+from raytide.model.config import PROVIDER_ENTRY_POINTS, ClusterConfig
+from raytide.model.provider import Provider, ProviderContext
+from raytide.model.tuning import Tuning
+
+# Listing local processes is cheap and never lags, and a raylet starts in seconds.
+PROCESS_TUNING = Tuning(
+    listing_poll_s=1.0, busy_listing_poll_s=0.2, listing_lag_s=0.0, start_timeout_s=300.0
+)
+
+
+def create_provider(kind: str, context: ProviderContext) -> Provider:
+    if kind == "process":
+        from raytide.providers.process.provider import ProcessProvider
+
+        return ProcessProvider(context)
+    for entry_point in entry_points(group=PROVIDER_ENTRY_POINTS, name=kind):
+        provider: Provider = entry_point.load()(context)
+        return provider
+    raise ClusterError(f"The provider `{kind}` is not installed. Install its package again.")
+
+
+def tuning_for(config: ClusterConfig, provider: Provider) -> Tuning:
+    tuning = PROCESS_TUNING if config.provider == "process" else Tuning()
+    settings = config.provider_settings
+    return replace(
+        tuning,
+        listing_lag_s=getattr(provider, "listing_lag_s", tuning.listing_lag_s),
+        start_timeout_s=settings.get("start_timeout_s") or tuning.start_timeout_s,
+        max_launch_calls=1 if settings.get("foreground_node_launch") else tuning.max_launch_calls,
+    )

@@ -1,0 +1,122 @@
+"""Each worker is a real raylet on this machine, with a record that outlives the controller."""
+
+import contextlib
+import json
+import shutil
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+
+from raytide import processes
+from raytide.files import last_line, tail, write_private
+from raytide.model.provider import LaunchRequest, LaunchResult, Machine, Outcome, ProviderContext
+from raytide.processes import ProcessId
+from raytide.providers.process import raystart
+
+# Before this, workers share the head's directory, and two that start together pick one socket.
+OWN_TEMP_DIR_SINCE = (2, 55)
+SERIAL_START_WAIT_S = 45.0
+ENDED_KEPT = 200
+
+
+class ProcessProvider:
+    listing_lag_s = 0.0
+
+    def __init__(self, context: ProviderContext) -> None:
+        self._context = context
+        self._dir = Path(context.state_dir)
+        self._lock = threading.Lock()
+        self._one_at_a_time = tuple(map(int, version("ray").split(".")[:2])) < OWN_TEMP_DIR_SINCE
+
+    def launch(self, request: LaunchRequest) -> Mapping[str, LaunchResult]:
+        return {claim_id: self._launch(request, claim_id) for claim_id in request.claim_ids}
+
+    def list(self) -> Sequence[Machine]:
+        machines = []
+        for file in sorted(self._dir.glob("*.json")):
+            if record := self._read(file.stem):
+                process, tags = record
+                if process.find():
+                    machines.append(Machine(file.stem, tags))
+                else:
+                    machines.append(Machine(file.stem, tags, True, self._epitaph(file.stem)))
+        return machines
+
+    def terminate(self, machine_ids: Sequence[str]) -> None:
+        marks = {raystart.mark(self._context.cluster_uid, name) for name in machine_ids}
+        records = {name: record for name in machine_ids if (record := self._read(name))}
+        processes.end_nodes([process for process, _ in records.values()], marks.__contains__)
+        for name in records:
+            shutil.rmtree(self._temp_dir(name), ignore_errors=True)
+            with contextlib.suppress(FileNotFoundError):
+                # Kept, so that a repeat of its launch does not bring it back.
+                self._file(name, "json").replace(self._file(name, "ended"))
+        self._prune()
+
+    def _launch(self, request: LaunchRequest, name: str) -> LaunchResult:
+        with self._lock:
+            if not self._file(name, "json").exists() and not self._file(name, "ended").exists():
+                if self._one_at_a_time:
+                    self._await_earlier_starts()
+                try:
+                    self._spawn(request, name)
+                except OSError as error:
+                    if not self._file(name, "json").exists():
+                        return LaunchResult(Outcome.NO_CAPACITY, detail=str(error))
+        return LaunchResult(Outcome.LAUNCHED, name)
+
+    def _spawn(self, request: LaunchRequest, name: str) -> None:
+        context, node_type = self._context, request.node_type
+        command = raystart.command(
+            node_type.resources, dict(node_type.labels), self._temp_dir(name)
+        )
+        # Ray leaves this address as it is, reaches the head by it, and so takes 127.0.0.1 as
+        # the worker's own. Given 127.0.0.1, the worker would listen on every interface.
+        port = context.ray_address.rpartition(":")[2]
+        command += [f"--address=0.0.0.0:{port}", "--dashboard-agent-listen-port=0"]
+        base = {**context.environment, raystart.OUTSIDE_ADDRESS_SWITCH: "1"}
+        environment = raystart.environment(base, context.cluster_uid, name, node_type.name)
+
+        def record(process: ProcessId) -> None:
+            body = {"process": asdict(process), "tags": request.tags_for(name)}
+            write_private(self._file(name, "json"), json.dumps(body).encode())
+
+        processes.spawn(command, environment, context.working_dir, self._file(name, "log"), record)
+
+    def _await_earlier_starts(self) -> None:
+        deadline = time.monotonic() + SERIAL_START_WAIT_S
+        while time.monotonic() < deadline and any(
+            not machine.stopped and not raystart.has_started(self._file(machine.id, "log"))
+            for machine in self.list()
+        ):
+            time.sleep(0.05)
+
+    def _read(self, name: str) -> tuple[ProcessId, dict[str, str]] | None:
+        try:
+            body = json.loads(self._file(name, "json").read_bytes())
+        except FileNotFoundError:
+            return None
+        return ProcessId(**body["process"]), body["tags"]
+
+    def _epitaph(self, name: str) -> str:
+        log = self._file(name, "log")
+        if raystart.has_started(log) or not tail(log):
+            return f"its process ended (output in {log})"
+        return f"{last_line(log)} (output in {log})"
+
+    def _prune(self) -> None:
+        with contextlib.suppress(FileNotFoundError):  # another call is at it too
+            ended = sorted(self._dir.glob("*.ended"), key=lambda file: file.stat().st_ctime)
+            for file in ended[:-ENDED_KEPT]:
+                file.with_suffix(".log").unlink(missing_ok=True)
+                file.unlink()
+
+    def _file(self, name: str, suffix: str) -> Path:
+        return self._dir / f"{name}.{suffix}"
+
+    def _temp_dir(self, name: str) -> Path:
+        # A socket's path may have 107 bytes, and Ray adds about 70.
+        return Path(self._context.temp_dir) / name[-8:]
