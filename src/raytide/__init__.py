@@ -1,0 +1,45 @@
+"""Raytide, a control plane for Ray clusters. The names exported here are its whole public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from raytide.errors import ClusterError, ConfigError, RaytideError, UsageError
+
+if TYPE_CHECKING:
+    from raytide.config.load import load_config
+    from raytide.local.cluster import Cluster
+    from raytide.model.config import ClusterConfig, NodeType
+    from raytide.model.provider import (
+        LaunchRequest,
+        LaunchResult,
+        Machine,
+        Outcome,
+        Provider,
+        ProviderContext,
+    )
+
+__all__ = [
+    "Cluster",
+    "ClusterConfig",
+    "ClusterError",
+    "ConfigError",
+    "LaunchRequest",
+    "LaunchResult",
+    "Machine",
+    "NodeType",
+    "Outcome",
+    "Provider",
+    "ProviderContext",
+    "RaytideError",
+    "UsageError",
+    "load_config",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on use, lightest first, so that `raytide --help` loads none of them.
+    if name in __all__:
+        for module in ("model.config", "model.provider", "config.load", "local.cluster"):
+            if found := getattr(import_module(f"raytide.{module}"), name, None):
+                return found
+    raise AttributeError(f"module 'raytide' has no attribute {name!r}")

@@ -1,0 +1,23 @@
+"""The `raytide` command."""
+
+import os
+import signal
+import sys
+
+from raytide.errors import RaytideError, UsageError
+
+
+def main() -> None:
+    from raytide.cli.app import app
+    from raytide.cli.terminal import Interrupted, plain, raise_on_signals
+
+    raise_on_signals()
+    try:
+        app(prog_name="raytide")
+    except RaytideError as error:
+        print(f"raytide: {plain(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except Interrupted as interrupt:
+        if interrupt.signal == signal.SIGPIPE:  # or Python complains when it flushes at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + interrupt.signal)

@@ -1,0 +1,123 @@
+"""The commands and their options. Each imports its work on use, to keep `--help` instant."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(
+    help="Run Ray clusters that scale on demand, mind prices and say why.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A cluster file.", readable=False)]
+ClusterName = Annotated[
+    str, typer.Argument(metavar="CLUSTER", help="A cluster's name, or its file.")
+]
+Command = Annotated[list[str], typer.Argument(metavar="-- CMD...", help="The command to run.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"raytide {version('raytide')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def run(file: File, command: Command) -> None:
+    """Run a command as a Ray job on a fresh cluster, then take the cluster down."""
+    from raytide.cli.run import run
+
+    raise typer.Exit(run(file, command))
+
+
+@app.command()
+def up(file: File, yes: Yes = False) -> None:
+    """Start a lasting cluster, or apply an edited file to it."""
+    from raytide.cli.manage import up
+
+    up(file, yes)
+
+
+@app.command()
+def down(cluster: ClusterName, yes: Yes = False) -> None:
+    """End a cluster and all work on it."""
+    from raytide.cli.manage import down
+
+    down(cluster, yes)
+
+
+@app.command("list")
+def list_(as_json: AsJson = False) -> None:
+    """List the clusters that are up."""
+    from raytide.cli.show import list_clusters
+
+    list_clusters(as_json)
+
+
+@app.command("exec")
+def exec_(cluster: ClusterName, command: Command) -> None:
+    """Run a command here, with Ray's address and token set."""
+    from raytide.cli.manage import execute
+
+    execute(cluster, command)
+
+
+@app.command()
+def env(cluster: ClusterName, as_json: AsJson = False) -> None:
+    """Print the settings that reach a cluster, for `eval`."""
+    from raytide.cli.show import environment
+
+    environment(cluster, as_json)
+
+
+@app.command()
+def status(
+    cluster: ClusterName,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show a cluster's workers, waiting requests and cost."""
+    from raytide.cli.show import status
+
+    status(cluster, watch, as_json)
+
+
+@app.command()
+def events(
+    cluster: ClusterName,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Wait for more.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show what the controller did, and why."""
+    from raytide.cli.show import events
+
+    events(cluster, follow, as_json)
+
+
+@app.command()
+def validate(file: File, as_json: AsJson = False) -> None:
+    """Check a cluster file, offline."""
+    from raytide.cli.offline import validate
+
+    validate(file, as_json)

@@ -1,0 +1,112 @@
+"""Status, events and bills as text."""
+
+import json
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from raytide.cli.terminal import plain, write_result
+from raytide.model.resources import amounts, describe
+from raytide.model.text import duration, money, plural
+
+Json = dict[str, Any]
+NODES_SHOWN = 40
+
+
+def show(text: str) -> None:
+    write_result(f"{plain(text)}\n".encode(errors="replace"))
+
+
+def show_json(data: object, one_line: bool = False) -> None:
+    write_result(json.dumps(data, indent=None if one_line else 2).encode() + b"\n")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Aligned columns. Nothing is cut or wrapped, so that it can be searched and piped."""
+    cells = [[str(cell).replace("\n", " ") for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def request(waiting: Json) -> str:
+    text = f"{waiting['count']:,} × {describe(amounts(waiting['resources']))}"
+    if waiting["labels"]:
+        text += f" on {waiting['labels']}"
+    if waiting["group"]:
+        text += f" in group {waiting['group'][:8]}"
+    return text + (" (request_resources)" if waiting["kind"] == "floor" else "")
+
+
+def spend(status: Json) -> str:
+    about = "about " if status["estimated_prices"] else ""
+    return f"{about}{money(status['price_per_hour'])}/h, {money(status['total_cost'])} so far"
+
+
+def summary(status: Json) -> str:
+    """One line: the workers, what waits, and the cost."""
+    counts = Counter((node["type"], node["state"]) for node in status["nodes"])
+    parts = [", ".join(f"{n} {t} {state}" for (t, state), n in counts.items()) or "no workers"]
+    if waiting := sum(w["count"] for w in status["waiting"]):
+        parts.append(f"{waiting:,} waiting")
+    return " · ".join([*parts, spend(status)])
+
+
+def status_page(status: Json) -> str:
+    if status["state"] == "down":
+        return f"{status['name']} is down.\n\n{bill(status)}"
+    controller = status["controller"]
+    alive = f"pid {controller['pid']}" if controller["alive"] else "not running"
+    blocks = [
+        f"{status['name']} is {status['state']}: {plural(len(status['nodes']), 'worker')}, "
+        f"{spend(status)}\n"
+        f"Ray {status['ray_address']}, dashboard {status['dashboard_url']}, controller {alive}"
+    ]
+    if status["problems"]:
+        blocks.append("\n".join(f"! {problem['message']}" for problem in status["problems"]))
+    if status["nodes"]:
+        blocks.append(_nodes(status["nodes"]))
+    if status["waiting"]:
+        rows = [(request(waiting), waiting["reason"]) for waiting in status["waiting"]]
+        blocks.append(table(("WAITING", "WHY"), rows))
+    if status["estimated_prices"]:
+        names = ", ".join(status["estimated_prices"])
+        blocks.append(f"Prices are estimates for {names}. Set price_per_hour to make them exact.")
+    return "\n\n".join(blocks)
+
+
+def _nodes(nodes: list[Json]) -> str:
+    if len(nodes) > NODES_SHOWN:
+        counts = Counter((node["type"], node["state"]) for node in nodes)
+        return table(("TYPE", "STATE", "WORKERS"), sorted((*k, n) for k, n in counts.items()))
+    now = time.time()
+    return table(
+        ("WORKER", "TYPE", "STATE", "AGE", "PRICE/H", "WHY"),
+        [
+            (
+                node["id"],
+                node["type"],
+                node["state"],
+                duration(now - node["created_at"]),
+                money(node["price_per_hour"]),
+                node["reason"],
+            )
+            for node in nodes
+        ],
+    )
+
+
+def bill(of: Json) -> str:
+    rows = [
+        (line["type"], line["peak_nodes"], duration(line["node_seconds"]), money(line["cost"]))
+        for line in of["bill"]
+    ]
+    total = ("total cost", "", "", money(of["total_cost"]))
+    return table(("TYPE", "PEAK", "NODE TIME", "COST"), [*rows, total])
+
+
+def event_line(event: Json, with_date: bool = False) -> str:
+    stamp = time.strftime(
+        "%Y-%m-%d %H:%M:%S" if with_date else "%H:%M:%S", time.localtime(event["time"])
+    )
+    return f"{stamp}  {event['kind']:<10} {event['message']}".replace("\n", " ")

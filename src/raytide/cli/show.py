@@ -1,0 +1,113 @@
+"""Commands that read a cluster."""
+
+import shlex
+import sys
+import time
+from collections.abc import Iterator
+
+from raytide.cli import render
+from raytide.cli.terminal import plain
+from raytide.errors import ClusterError, UsageError
+from raytide.local import home
+from raytide.local.cluster import Cluster, locate
+from raytide.local.view import Json, describe_cluster, read_events
+from raytide.model.text import duration, money
+
+WATCH_EVERY_S = 0.5
+
+
+def list_clusters(as_json: bool) -> None:
+    found = []
+    for directory in home.cluster_dirs():
+        try:
+            if (record := directory.read()) and record.state != "down":
+                found.append(describe_cluster(directory, record))
+        except ClusterError as error:
+            print(f"warning: {directory.name}: {plain(str(error))}", file=sys.stderr)
+    if as_json:
+        render.show_json(found)
+    elif not found:
+        print("No cluster is up.", file=sys.stderr)
+    else:
+        rows = [
+            (
+                c["name"],
+                c["state"],
+                len(c["nodes"]),
+                money(c["price_per_hour"]),
+                money(c["total_cost"]),
+                duration(time.time() - c["created_at"]),
+                c["file"] or "",
+            )
+            for c in found
+        ]
+        header = ("NAME", "STATE", "WORKERS", "PRICE/H", "COST", "AGE", "FILE")
+        render.show(render.table(header, rows))
+
+
+def environment(name_or_file: str, as_json: bool) -> None:
+    settings = Cluster.find(name_or_file).environment
+    if as_json:
+        render.show_json(settings)
+        return
+    # A token that is already set would win over our token's path.
+    render.show("unset RAY_AUTH_TOKEN")
+    for name, value in settings.items():
+        render.show(f"export {name}={shlex.quote(value)}")
+
+
+def status(name_or_file: str, watch: bool, as_json: bool) -> None:
+    cluster = Cluster.find(name_or_file)
+    if not watch and as_json:
+        render.show_json(cluster.status())
+    elif not watch:
+        render.show(render.status_page(cluster.status()))
+    elif sys.stdout.isatty() and not as_json:
+        from rich.live import Live
+        from rich.text import Text
+
+        with Live(auto_refresh=False) as live:
+            for current in _watch(cluster):
+                live.update(Text(plain(render.status_page(current))), refresh=True)
+    else:
+        shown = None
+        for current in _watch(cluster):
+            if (news := _gist(current)) != shown:
+                shown = news
+                if as_json:
+                    render.show_json(current, one_line=True)
+                else:
+                    render.show(render.status_page(current) + "\n")
+
+
+def _watch(cluster: Cluster) -> Iterator[Json]:
+    while True:
+        try:
+            current = cluster.status()
+        except UsageError:  # a job's cluster leaves no trace
+            return
+        yield current
+        if current["state"] == "down":
+            return
+        time.sleep(WATCH_EVERY_S)
+
+
+def _gist(status: Json) -> object:
+    """The status without its running clocks."""
+    nodes = [(node["id"], node["state"], node["reason_code"]) for node in status["nodes"]]
+    return status["state"], status["controller"], nodes, status["waiting"], status["problems"]
+
+
+def events(name_or_file: str, follow: bool, as_json: bool) -> None:
+    directory, after = locate(Cluster.find(name_or_file).name), 0
+    while True:
+        record = directory.read()
+        for serial, event in read_events(directory, after):
+            after = serial
+            if as_json:
+                render.show_json(event, one_line=True)
+            else:
+                render.show(render.event_line(event, with_date=True))
+        if not follow or record is None or record.state == "down":
+            return
+        time.sleep(WATCH_EVERY_S)
