@@ -1,0 +1,152 @@
+"""A cloud with boot times, shortages, late listings and calls that go wrong."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from raytide.model.config import NodeType
+from raytide.model.provider import LaunchRequest, LaunchResult, Machine, Outcome
+from raytide.sim.node import Node
+from raytide.sim.ray import SimRay
+from raytide.sim.timeline import HangError, Timeline
+
+
+class Fault(StrEnum):
+    ERROR = "error"  # nothing happens, and the call fails
+    HANG = "hang"  # nothing happens, and the call never returns
+    LOST_REPLY = "lost reply"  # it happens, and the call fails
+    THROTTLE = "throttle"
+
+
+@dataclass(eq=False, slots=True)
+class SimMachine:
+    id: str
+    claim_id: str
+    node_type: NodeType
+    tags: Mapping[str, str]
+    created_at: float
+    ended_at: float = math.inf
+    stopped: str = ""  # why
+    node: Node | None = None
+
+
+@dataclass(slots=True)
+class Weather:
+    """How the cloud behaves just now. Change it at any time."""
+
+    boot_s: Callable[[NodeType], float] = lambda node_type: 30.0  # infinite: it never joins
+    listing_lag_s: float = 0.0
+    # By type: how many machines can exist at once. Zero is sold out.
+    capacity: dict[str, int] = field(default_factory=dict)
+    rejected: set[str] = field(default_factory=set)
+    crashes_on_boot: set[str] = field(default_factory=set)
+    names_machines: bool = True  # if not, a batch's machines carry no claim id, as on EC2
+    # Given the call's name and its subject: the type launched, or the machine ended.
+    fault: Callable[[str, str], Fault | None] = lambda call, subject: None
+
+
+class SimCloud:
+    def __init__(self, timeline: Timeline, ray: SimRay, weather: Weather) -> None:
+        self._timeline, self._ray, self.weather = timeline, ray, weather
+        self.machines: dict[str, SimMachine] = {}  # those that exist
+        self.history: list[SimMachine] = []  # all that ever did
+        self.launch_calls: list[LaunchRequest] = []
+        self.on_terminate: Callable[[SimMachine], None] = lambda machine: None
+        self._fading: list[SimMachine] = []
+        self._answers: dict[str, tuple[LaunchRequest, dict[str, LaunchResult]]] = {}
+        self._serial = itertools.count(1)
+
+    def launch(self, request: LaunchRequest) -> Mapping[str, LaunchResult]:
+        self.launch_calls.append(request)
+        fault = self._before("launch", request.node_type.name)
+        if fault is Fault.THROTTLE:
+            return dict.fromkeys(request.claim_ids, LaunchResult(Outcome.THROTTLED))
+        if request.token not in self._answers:
+            running = Counter(machine.node_type.name for machine in self.machines.values())
+            results = {c: self._launch(request, c, running) for c in request.claim_ids}
+            self._answers[request.token] = (request, results)
+        first, results = self._answers[request.token]
+        assert request == first, "a repeated launch must be identical"
+        self._after(fault)
+        return results
+
+    def list(self) -> Sequence[Machine]:
+        if self._before("list", ""):
+            raise ConnectionError("the listing failed")
+        then = self._timeline.now - self.weather.listing_lag_s
+        self._fading = [machine for machine in self._fading if machine.ended_at > then]
+        return [
+            Machine(machine.id, machine.tags, bool(machine.stopped), machine.stopped)
+            for machine in (*self.machines.values(), *self._fading)
+            if machine.created_at <= then
+        ]
+
+    def terminate(self, machine_ids: Sequence[str]) -> None:
+        faults = [self._before("terminate", machine_id) for machine_id in machine_ids]
+        if Fault.THROTTLE in faults:
+            raise ConnectionError("too many requests")
+        for machine in [self.machines[i] for i in machine_ids if i in self.machines]:
+            self.on_terminate(machine)
+            self.destroy(machine)
+        for fault in faults:
+            self._after(fault)
+
+    def create(
+        self, node_type: NodeType, tags: Mapping[str, str], claim_id: str = ""
+    ) -> SimMachine:
+        machine = SimMachine(
+            f"i-{next(self._serial)}", claim_id, node_type, tags, self._timeline.now
+        )
+        self.machines[machine.id] = machine
+        self.history.append(machine)
+        named = self.weather.names_machines and claim_id
+        instance_id = claim_id if named else machine.id
+
+        def boot() -> None:
+            if machine.id not in self.machines or machine.stopped:
+                return
+            if node_type.name in self.weather.crashes_on_boot:
+                self.stop(machine, "its set-up command exited with 1")
+            else:
+                machine.node = self._ray.join(instance_id, node_type)
+
+        if math.isfinite(boot_s := self.weather.boot_s(node_type)):
+            self._timeline.after(boot_s, boot)
+        return machine
+
+    def stop(self, machine: SimMachine, why: str) -> None:
+        machine.stopped = why
+        if machine.node:
+            self._ray.lose(machine.node)
+
+    def destroy(self, machine: SimMachine) -> None:
+        if self.machines.pop(machine.id, None):
+            machine.ended_at = self._timeline.now
+            self._fading.append(machine)
+            if machine.node:
+                self._ray.lose(machine.node)
+
+    def _launch(self, request: LaunchRequest, claim_id: str, running: Counter[str]) -> LaunchResult:
+        name = request.node_type.name
+        if name in self.weather.rejected:
+            return LaunchResult(Outcome.REJECTED, detail="the image does not exist")
+        if running[name] >= self.weather.capacity.get(name, math.inf):
+            return LaunchResult(Outcome.NO_CAPACITY, detail="sold out")
+        running[name] += 1
+        tags = request.tags_for(claim_id) if self.weather.names_machines else request.tags
+        return LaunchResult(Outcome.LAUNCHED, self.create(request.node_type, tags, claim_id).id)
+
+    def _before(self, call: str, subject: str) -> Fault | None:
+        fault = self.weather.fault(call, subject)
+        if fault is Fault.HANG:
+            raise HangError
+        if fault is Fault.ERROR:
+            raise ConnectionError("connection refused")
+        return fault
+
+    def _after(self, fault: Fault | None) -> None:
+        if fault is Fault.LOST_REPLY:
+            raise ConnectionError("connection reset")

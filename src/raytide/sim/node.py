@@ -1,0 +1,82 @@
+"""A simulated Ray node and the work on it."""
+
+from dataclasses import dataclass, field
+
+from raytide.model.demand import Selector, Shape, Strategy, selects
+from raytide.model.resources import CPU, GPU, UNIT
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """A task, an actor or one bundle of a group."""
+
+    shape: Shape
+    duration_s: float
+    submitted_at: float
+    gang: "Gang | None" = None
+    node: "Node | None" = None
+    started_at: float | None = None  # of its latest run
+    waited_s: float | None = None  # until its first run
+    gpus: list[int] = field(default_factory=list)
+    done: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Gang:
+    id: str
+    strategy: Strategy
+    bundles: list[Task] = field(default_factory=list)
+
+
+class Node:
+    def __init__(
+        self, node_id: str, instance_id: str, total: dict[str, int], labels: dict[str, str]
+    ) -> None:
+        self.id, self.instance_id, self.total, self.labels = node_id, instance_id, total, labels
+        self.free = dict(total)
+        self.gpus = [UNIT] * (total.get(GPU, 0) // UNIT)
+        self.tasks: dict[Task, None] = {}
+        self.joined_at = self.idle_since = 0.0
+        self.silent = False  # its machine is gone, and Ray has not noticed yet
+        self.draining = False
+        self.dead = False
+
+    @property
+    def open(self) -> bool:
+        return not (self.silent or self.draining or self.dead)
+
+    def fits(self, shape: Shape, selector: Selector) -> bool:
+        free = self.free
+        for name, amount in shape.resources:
+            if free.get(name, 0) < amount or (name == GPU and not self._gpus_for(amount)):
+                return False
+        return not selector or selects(selector, self.labels)
+
+    def take(self, task: Task) -> None:
+        for name, amount in task.shape.resources:
+            self.free[name] -= amount
+            if name == GPU:
+                task.gpus = self._gpus_for(amount)
+                for index in task.gpus:
+                    self.gpus[index] -= min(amount, UNIT)
+        self.tasks[task], task.node = None, self
+
+    def release(self, task: Task) -> None:
+        for name, amount in task.shape.resources:
+            self.free[name] += amount
+            if name == GPU:
+                for index in task.gpus:
+                    self.gpus[index] += min(amount, UNIT)
+        del self.tasks[task]
+        task.node = None
+
+    def crowding(self) -> float:
+        """As Ray ranks nodes: all that are less than half used are equal."""
+        uses = [1 - self.free[r] / self.total[r] for r in (CPU, "memory") if r in self.total]
+        use = max(uses, default=0.0)
+        return use if use >= 0.5 else 0.0
+
+    def _gpus_for(self, amount: int) -> list[int]:
+        roomy = sorted((f, i) for i, f in enumerate(self.gpus) if f >= min(amount, UNIT))
+        wanted = -(-amount // UNIT)
+        return [index for _, index in roomy[:wanted]] if len(roomy) >= wanted else []

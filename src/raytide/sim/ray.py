@@ -1,0 +1,177 @@
+"""A model of a Ray head, as the controller sees it: late, capped, and now and then restarted."""
+
+import itertools
+import math
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from random import Random
+
+from raytide.model.config import NodeType
+from raytide.model.demand import Demand, Group, Layout, Shape, Strategy
+from raytide.model.ray import NodeStatus, RayNode, RayReport, RayState
+from raytide.model.resources import amounts
+from raytide.sim.node import Gang, Node, Task
+from raytide.sim.scheduler import Scheduler
+from raytide.sim.timeline import HangError, Timeline
+
+MAX_SHAPES = 100
+DEATH_NOTICED_AFTER_S = 14.0
+DEAD_ROWS_KEPT = 20
+
+
+class SimRay:
+    def __init__(self, timeline: Timeline, random: Random, head: NodeType) -> None:
+        self._timeline, self._head_type = timeline, head
+        self.scheduler = Scheduler(timeline, random, self._touch)
+        self.scheduler.on_start = self._note_start
+        self.floor: tuple[Demand, ...] = ()
+        self.reachable = True
+        self.rival = False
+        self.report_lag_s = 0.2
+        self.refuses_drains: set[str] = set()  # instance ids
+        self.last_report: RayReport | None = None
+        self._serial = itertools.count()
+        self._rows: dict[str, RayNode] = {}
+        self._dead: deque[RayNode] = deque(maxlen=DEAD_ROWS_KEPT)
+        self._just_placed: deque[tuple[float, Shape]] = deque()
+        self._start_head()
+
+    # What users do
+
+    def submit(self, shape: Shape, count: int = 1, duration_s: float = math.inf) -> list[Task]:
+        tasks = [Task(shape, duration_s, self._timeline.now) for _ in range(count)]
+        self.scheduler.enqueue(tasks)
+        return tasks
+
+    def submit_group(
+        self, strategy: Strategy, bundles: Sequence[Shape], duration_s: float = math.inf
+    ) -> list[Task]:
+        gang = Gang(f"{next(self._serial):08x}", strategy)
+        gang.bundles = [Task(shape, duration_s, self._timeline.now, gang) for shape in bundles]
+        self.scheduler.enqueue_gang(gang)
+        return gang.bundles
+
+    def finish(self, tasks: Iterable[Task]) -> None:
+        # Those that wait go first, or they would start in the place of those that run.
+        for task in sorted(tasks, key=lambda task: task.node is not None):
+            self.scheduler.finish(task)
+
+    # What machines do
+
+    def join(self, instance_id: str, node_type: NodeType) -> Node:
+        node_id = f"{next(self._serial):056x}"
+        node = Node(node_id, instance_id, dict(node_type.amounts), dict(node_type.ray_labels))
+        node.joined_at = node.idle_since = self._timeline.now
+        self.scheduler.nodes[node.id] = node
+        self.scheduler.offer(node)
+        return node
+
+    def lose(self, node: Node) -> None:
+        """The node's machine is gone. Ray goes on showing it until health checks fail."""
+        if not node.dead and not node.silent:
+            node.silent = True
+            self._timeline.after(DEATH_NOTICED_AFTER_S, lambda: self._bury(node))
+
+    def restart_head(self) -> None:
+        """The workers do not rejoin. Their work is submitted again."""
+        nodes = list(self.scheduler.nodes.values())
+        for node in nodes:
+            node.dead = True
+        for node in nodes:
+            self.scheduler.evict(node)
+        self._rows.clear()
+        self._dead.clear()
+        self._start_head()
+
+    # What the controller does
+
+    def read(self) -> RayState:
+        self._answer(self.head_id)
+        now = self._timeline.now
+        rows = []
+        for node in self.scheduler.nodes.values():
+            row = self._rows.get(node.id) or self._rows.setdefault(node.id, self._row(node))
+            idle = row.status is NodeStatus.IDLE
+            rows.append(replace(row, idle_s=now - node.idle_since) if idle else row)
+        groups = tuple(_group(gang) for gang in self.scheduler.gangs)
+        return RayState(
+            self.head_id, (*rows, *self._dead), self._demands(), groups, self.floor, self.rival
+        )
+
+    def drain(self, head_id: str, node_id: str, message: str) -> str | None:
+        self._answer(head_id)
+        node = self.scheduler.nodes.get(node_id)
+        if node is None:
+            return None
+        if node.silent:
+            raise HangError
+        if node.tasks or node.instance_id in self.refuses_drains:
+            return "the node is no longer idle"
+        self._bury(node)
+        return None
+
+    def report(self, report: RayReport) -> None:
+        self._answer(report.head_id)
+        self.last_report = report
+
+    def _answer(self, head_id: str) -> None:
+        if not self.reachable or head_id != self.head_id:
+            raise ConnectionError("the head does not answer")
+
+    def _start_head(self) -> None:
+        self.head_id = f"head-{next(self._serial)}"
+        self.head = self.join("head", self._head_type)
+
+    def _bury(self, node: Node) -> None:
+        if not node.dead:
+            node.dead = True
+            self.scheduler.evict(node)
+            self._rows.pop(node.id, None)
+            self._dead.append(RayNode(node.id, NodeStatus.DEAD, node.instance_id))
+
+    def _touch(self, node: Node) -> None:
+        self._rows.pop(node.id, None)
+        if node.draining and not node.tasks:
+            self._bury(node)
+
+    def _note_start(self, task: Task) -> None:
+        now = self._timeline.now
+        if not task.gang and now - task.submitted_at > self.report_lag_s:
+            self._just_placed.append((now + self.report_lag_s, task.shape))
+
+    def _row(self, node: Node) -> RayNode:
+        status = NodeStatus.BUSY if node.tasks else NodeStatus.IDLE
+        return RayNode(
+            id=node.id,
+            status=NodeStatus.DRAINING if node.draining else status,
+            instance_id=node.instance_id,
+            total=tuple(node.total.items()),
+            free=tuple(pair for pair in node.free.items() if pair[1]),
+            labels=tuple(node.labels.items()),
+            groups=tuple(sorted({task.gang.id for task in node.tasks if task.gang})),
+            is_head=node is self.head,
+        )
+
+    def _demands(self) -> tuple[Demand, ...]:
+        """Requests show a little after they are made, and until a little after they are placed."""
+        now = self._timeline.now
+        while self._just_placed and self._just_placed[0][0] <= now:
+            self._just_placed.popleft()
+        counts = Counter(shape for _, shape in self._just_placed)
+        for shape, queue in itertools.islice(self.scheduler.queues.items(), MAX_SHAPES):
+            unseen = itertools.takewhile(
+                lambda task: now - task.submitted_at < self.report_lag_s, reversed(queue)
+            )
+            counts[shape] += len(queue) - sum(1 for _ in unseen)
+        return tuple(Demand(shape, n) for shape, n in sorted(counts.items()) if n)
+
+
+def _group(gang: Gang) -> Group:
+    missing = Counter(b.shape for b in gang.bundles if not b.node and not b.done)
+    bundles = tuple(Demand(shape, count) for shape, count in sorted(missing.items()))
+    return Group(gang.id, gang.strategy, (Layout(bundles),))
+
+
+def shape_of(**resources: float) -> Shape:
+    return Shape(amounts(resources))

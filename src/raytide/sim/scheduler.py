@@ -1,0 +1,135 @@
+"""Places work as Ray does: knowing neither the plan nor the prices."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from random import Random
+
+from raytide.model.demand import Shape, Strategy
+from raytide.model.resources import GPU, amount_of
+from raytide.sim.node import Gang, Node, Task
+from raytide.sim.timeline import Timeline
+
+
+class Scheduler:
+    def __init__(self, timeline: Timeline, random: Random, touched: Callable[[Node], None]) -> None:
+        self._timeline, self._random, self._touched = timeline, random, touched
+        self.nodes: dict[str, Node] = {}  # those that Ray counts as alive
+        self.queues: dict[Shape, deque[Task]] = {}
+        self.gangs: list[Gang] = []  # those with bundles to place
+        self.on_start: Callable[[Task], None] = lambda task: None
+        self.restarted_tasks = 0
+
+    def enqueue(self, tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            # If others of its shape are waiting, there is no room for it either.
+            node = None if task.shape in self.queues else self._choose(task.shape)
+            if node:
+                node.take(task)
+                self._start(task)
+            else:
+                self.queues.setdefault(task.shape, deque()).append(task)
+
+    def enqueue_gang(self, gang: Gang) -> None:
+        if gang not in self.gangs:
+            self.gangs.append(gang)
+        self._place_gangs()
+
+    def offer(self, node: Node) -> None:
+        """The node has new room."""
+        if not node.open:
+            return
+        self._place_gangs()
+        for shape, queue in list(self.queues.items()):
+            while queue and any(node.fits(shape, selector) for selector in shape.selectors):
+                task = queue.popleft()
+                node.take(task)
+                self._start(task)
+            if not queue:
+                del self.queues[shape]
+
+    def finish(self, task: Task) -> None:
+        """End the task, wherever it stands."""
+        if task.done:
+            return
+        task.done = True
+        if node := task.node:
+            node.release(task)
+            node.idle_since = self._timeline.now
+            self.offer(node)
+            self._touched(node)
+        elif task.gang:
+            self.gangs = [gang for gang in self.gangs if gang is not task.gang]
+        elif task in (queue := self.queues.get(task.shape, deque())):
+            queue.remove(task)
+            if not queue:
+                del self.queues[task.shape]
+
+    def evict(self, node: Node) -> None:
+        """The node is dead. Its work starts over elsewhere."""
+        self.nodes.pop(node.id, None)
+        tasks = list(node.tasks)
+        self.restarted_tasks += len(tasks)
+        for task in tasks:
+            node.release(task)
+        self.enqueue([task for task in tasks if not task.gang])
+        for gang in dict.fromkeys(task.gang for task in tasks if task.gang):
+            self.enqueue_gang(gang)
+
+    def _choose(self, shape: Shape, avoid: Sequence[Node] = ()) -> Node | None:
+        for selector in shape.selectors:
+            fitting = [n for n in self.nodes.values() if n.open and n.fits(shape, selector)]
+            fitting = [node for node in fitting if node not in avoid] if avoid else fitting
+            if not amount_of(shape.resources, GPU):
+                fitting = [node for node in fitting if not node.gpus] or fitting
+            if fitting:
+                fitting.sort(key=Node.crowding)
+                return self._random.choice(fitting[: max(1, len(fitting) // 5)])
+        return None
+
+    def _place_gangs(self) -> None:
+        for gang in list(self.gangs):
+            missing = [bundle for bundle in gang.bundles if not bundle.node and not bundle.done]
+            missing.sort(key=lambda bundle: bundle.shape.resources, reverse=True)
+            pack = gang.strategy is Strategy.STRICT_PACK
+            homes: list[Node | None] = (
+                [n for n in self.nodes.values() if n.open] if pack else [None]
+            )
+            if any(self._reserve(gang, missing, home) for home in homes):
+                self.gangs.remove(gang)
+                for bundle in missing:
+                    self._start(bundle)
+
+    def _reserve(self, gang: Gang, bundles: list[Task], home: Node | None) -> bool:
+        for bundle in bundles:
+            if home:
+                node = home if home.fits(bundle.shape, bundle.shape.selectors[0]) else None
+            else:
+                apart = gang.strategy is Strategy.STRICT_SPREAD
+                node = self._choose(
+                    bundle.shape, [b.node for b in gang.bundles if b.node and apart]
+                )
+            if node is None:
+                for placed in bundles:
+                    if placed.node:
+                        placed.node.release(placed)
+                return False
+            node.take(bundle)
+        return True
+
+    def _start(self, task: Task) -> None:
+        assert task.node
+        node, now = task.node, self._timeline.now
+        task.started_at = now
+        if task.waited_s is None:
+            task.waited_s = now - task.submitted_at
+        self._touched(node)
+        self.on_start(task)
+
+        def end() -> None:
+            if task.node is node and task.started_at == now and not node.silent:
+                for part in task.gang.bundles if task.gang else [task]:
+                    self.finish(part)
+
+        if math.isfinite(task.duration_s):
+            self._timeline.after(task.duration_s, end)

@@ -1,0 +1,64 @@
+"""Virtual time, and background calls that take some."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+Done = Callable[[Any, Exception | None], None]
+
+
+class Timeline:
+    def __init__(self, start: float) -> None:
+        self.now = start
+        self._queue: list[tuple[float, int, Callable[[], None]]] = []
+        self._serial = itertools.count()
+
+    def after(self, seconds: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._queue, (self.now + seconds, next(self._serial), action))
+
+    @property
+    def next_at(self) -> float:
+        return self._queue[0][0] if self._queue else math.inf
+
+    def advance(self, to: float) -> None:
+        while self.next_at <= to:
+            self.now, _, action = heapq.heappop(self._queue)
+            action()
+        self.now = to
+
+
+class HangError(Exception):
+    """Raised by a simulated server that takes a call and does not answer."""
+
+
+class VirtualRunner:
+    """One controller's background calls. They end with it, except those already on the wire."""
+
+    def __init__(self, timeline: Timeline, latency_s: Callable[[], float]) -> None:
+        self._timeline, self._latency_s = timeline, latency_s
+        self._survives: Callable[[], bool] = lambda: True
+        self.has_news = False
+
+    def start(self, work: Callable[[], Any], done: Done) -> None:
+        def arrive() -> None:
+            if not self._survives():
+                return
+            value, error = None, None
+            try:
+                value = work()
+            except HangError:
+                return
+            except OSError as failure:  # the only kind that simulated servers raise on purpose
+                error = failure
+            self._timeline.after(self._latency_s(), lambda: finish(value, error))
+
+        def finish(value: Any, error: Exception | None) -> None:
+            done(value, error)
+            self.has_news = True
+
+        self._timeline.after(self._latency_s(), arrive)
+
+    def crash(self, already_sent: Callable[[], bool]) -> None:
+        self._survives = already_sent

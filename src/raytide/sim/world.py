@@ -1,0 +1,90 @@
+"""The real controller, a simulated cloud and a simulated Ray on one virtual clock."""
+
+from collections.abc import Callable
+from random import Random
+
+from raytide.control.controller import Controller
+from raytide.model.config import ClusterConfig
+from raytide.model.status import Status
+from raytide.model.tuning import Tuning
+from raytide.sim.cloud import SimCloud, Weather
+from raytide.sim.ray import SimRay
+from raytide.sim.timeline import Timeline, VirtualRunner
+from raytide.store.memory import MemoryStore
+
+UID = "sim"
+START = 1_800_000_000.0
+TUNING = Tuning(ray_poll_s=1.0, listing_lag_s=10.0)
+
+
+class World:
+    controller: Controller
+
+    def __init__(
+        self,
+        config: ClusterConfig,
+        weather: Weather | None = None,
+        seed: int = 0,
+        tuning: Tuning = TUNING,
+    ) -> None:
+        self.config, self.tuning, self.random = config, tuning, Random(seed)
+        self.timeline = Timeline(START)
+        self.ray = SimRay(self.timeline, Random(seed), config.head)
+        self.cloud = SimCloud(self.timeline, self.ray, weather or Weather())
+        self.store = MemoryStore()
+        self.latency_s: Callable[[], float] = lambda: 0.01
+        self.after_step: Callable[[], None] = lambda: None
+        self._lives = 0
+        self._start_controller(after_s=0.0)
+
+    @property
+    def elapsed_s(self) -> float:
+        return self.timeline.now - START
+
+    @property
+    def status(self) -> Status:
+        return self.store.status
+
+    def configure(self, config: ClusterConfig) -> None:
+        self.config = config
+        self.controller.configure(config, self.tuning)
+
+    def crash(self, down_s: float = 1.0) -> None:
+        """Kill the controller. Calls that it had started may or may not have left it."""
+        self._runner.crash(already_sent=lambda: self.random.random() < 0.5)
+        self._start_controller(down_s)
+
+    def run(self, seconds: float) -> None:
+        self.run_until(lambda: False, seconds)
+
+    def run_until(self, condition: Callable[[], object], at_most_s: float) -> bool:
+        end = self.timeline.now + at_most_s
+        while not condition():
+            if self.timeline.now >= end:
+                return False
+            self.timeline.advance(min(self._due_at, self.timeline.next_at, end))
+            if self._runner.has_news or self.timeline.now >= self._due_at:
+                self._runner.has_news = False
+                self._step()
+                self.after_step()
+        return True
+
+    def _step(self) -> None:
+        # The floor keeps a wait that is too small to add to the clock from stalling it.
+        self._due_at = self.timeline.now + max(self.controller.step(), 1e-3)
+
+    def _start_controller(self, after_s: float) -> None:
+        self._lives += 1
+        self._runner = VirtualRunner(self.timeline, lambda: self.latency_s())
+        self._due_at = self.timeline.now + after_s
+        self.controller = Controller(
+            uid=UID,
+            config=self.config,
+            tuning=self.tuning,
+            provider=self.cloud,
+            link=self.ray,
+            store=self.store,
+            runner=self._runner,
+            clock=lambda: self.timeline.now,
+            seed=f"life {self._lives}",
+        )

@@ -1,0 +1,83 @@
+"""Short ways to write configs, demand and simulated clusters."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+from raytide.config.load import parse_config
+from raytide.model.demand import Constraint, Demand, Shape
+from raytide.model.resources import amounts
+from raytide.planning.problem import Offer
+from raytide.sim.cloud import Weather
+from raytide.sim.world import World
+
+ROOT = Path(__file__).parent.parent
+
+
+def kind(price=1.0, least=0, most=10, labels=None, also=None, **resources):
+    return {
+        "resources": resources,
+        "price_per_hour": price,
+        "min_workers": least,
+        "max_workers": most,
+        "labels": labels or {},
+        **(also or {}),
+    }
+
+
+def document(types, **settings):
+    return {
+        "cluster_name": "test",
+        "provider": {"type": "process"},
+        "head_node_type": "head",
+        "idle_timeout_minutes": 1,
+        "available_node_types": {"head": {"resources": {}, "price_per_hour": 0}, **types},
+        **settings,
+    }
+
+
+def config(types, **settings):
+    return parse_config(json.dumps(document(types, **settings)).encode(), Path("test.yaml"))
+
+
+def where(**labels):
+    """`zone="a"` selects, and `zone="!a"` excludes."""
+    return tuple(Constraint(k, (v.lstrip("!"),), v.startswith("!")) for k, v in labels.items())
+
+
+def shape(*selectors, **resources):
+    return Shape(amounts(resources), selectors or ((),))
+
+
+def demand(count, *selectors, **resources):
+    return Demand(shape(*selectors, **resources), count)
+
+
+def world(types, weather=None, **settings):
+    return World(config(types, **settings), Weather(**(weather or {})))
+
+
+def machines(w):
+    return Counter(machine.node_type.name for machine in w.cloud.machines.values())
+
+
+def ever_launched(w):
+    return Counter(machine.node_type.name for machine in w.cloud.history)
+
+
+def states(w):
+    return Counter(node.state for node in w.status.nodes)
+
+
+def events(w, kind):
+    return [event for event in w.store.events if event.kind == kind]
+
+
+def run_until_placed(w, tasks, at_most_s=300):
+    assert w.run_until(lambda: all(task.node for task in tasks), at_most_s), w.status
+
+
+def offers(types):
+    return tuple(
+        Offer(t, t.max_workers, t.min_workers) for t in config(types).worker_types.values()
+    )

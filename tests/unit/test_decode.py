@@ -1,0 +1,71 @@
+"""Ray's messages in forms that a test cluster does not readily produce."""
+
+from ray.core.generated import autoscaler_pb2
+
+from raytide.model.demand import Layout
+from raytide.planning.problem import Problem
+from raytide.planning.solve import solve
+from raytide.raylink.decode import decode_state
+from tests.support import demand, kind, offers, where
+
+GROUP = "ab" * 18
+
+
+def request(*selectors, **resources):
+    return {
+        "resources_bundle": resources,
+        "label_selectors": [
+            {
+                "label_constraints": [
+                    {"label_key": c.key, "label_values": c.values, "operator": 1 + c.negated}
+                    for c in selector
+                ]
+            }
+            for selector in selectors
+        ],
+    }
+
+
+def decode(requests=(), **fields):
+    counted = [{"request": r, "count": n} for r, n in requests]
+    state = autoscaler_pb2.ClusterResourceState(pending_resource_requests=counted, **fields)
+    return decode_state(state, "head")
+
+
+def test_equal_shapes_are_merged_and_work_inside_groups_is_left_out():
+    inside = request(**{f"CPU_group_0_{GROUP}": 1, f"bundle_group_{GROUP}": 0.001})
+    state = decode([(request(CPU=1), 2), (request((), CPU=1), 10**6), (inside, 4)])
+    assert state.demands == (demand(10**6 + 2, CPU=1),)
+
+
+def test_selectors_keep_their_order_of_preference():
+    selectors = (where(zone="b"), where(zone="!c"), ())
+    assert decode([(request(*selectors, GPU=0.25), 1)]).demands == (
+        demand(1, *selectors, GPU=0.25),
+    )
+
+
+def test_a_cleared_request_resources_is_no_floor():
+    assert decode(cluster_resource_constraints=[{}]).floor == ()
+
+
+def test_a_group_carries_its_strategy_and_domain():
+    locality = {
+        "locality_constraint": {"label_name": "rack"},
+        "label_selector": request(where(rack="r1"))["label_selectors"][0],
+    }
+    option = {"resource_requests": [request(GPU=1)] * 2, "locality_requirement": locality}
+    gang = {"details": f"{GROUP}:STRICT_SPREAD|RESCHEDULING", "bundle_selectors": [option]}
+    (group,) = decode(pending_gang_resource_requests=[gang]).groups
+    assert (group.id, group.strategy) == (GROUP, "STRICT_SPREAD")
+    assert group.layouts == (Layout((demand(2, where(rack="r1"), GPU=1),), "rack"),)
+
+
+def test_a_bad_record_is_set_aside_and_the_rest_are_served():
+    state = decode(
+        [(request(CPU=float("nan")), 1), (request(CPU=float("inf")), 1), (request(CPU=1), 1)],
+        pending_gang_resource_requests=[{"details": "?", "requests": [request(CPU=1)]}],
+    )
+    assert len(state.unreadable) == 2
+    solution = solve(Problem(offers({"a": kind(CPU=4)}), 10, 10, demands=state.demands))
+    assert [waiting.reason.code for waiting in solution.waiting] == ["on_its_way", "no_type_fits"]

@@ -1,0 +1,43 @@
+import pytest
+
+from raytide.local.edits import Edits
+from raytide.local.home import ClusterDir
+from tests.unit.test_config import GOOD, edit
+
+
+@pytest.fixture
+def save(tmp_path):
+    directory, source = ClusterDir(tmp_path), tmp_path / "mine.yaml"
+    directory.config.write_text(GOOD)
+    edits = Edits(directory)
+
+    def run(content, checks=2):
+        source.unlink() if content is None else source.write_text(content)
+        for _ in range(checks):
+            edits.check(str(source))
+        assert Edits(directory).config == edits.config, "a restart must find the same config"
+        return edits.config.max_workers, edits.error
+
+    run(GOOD)
+    return run
+
+
+def test_an_edit_applies_once_the_file_holds_still(save):
+    assert save(edit(": 6", ": 1"), checks=1) == (6, "")
+    assert save(edit(": 6", ": 12")) == (12, "")
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (edit(": 6", ": -6"), "mine.yaml:3:"),
+        (edit("name: demo", "name: other"), "mine.yaml:1: `cluster_name` cannot change"),
+        (edit("process", "process, port: 7000"), "mine.yaml:2: `provider` cannot change"),
+        (None, "No such file"),
+    ],
+)
+def test_a_bad_edit_keeps_the_last_good_config_until_it_is_undone(save, content, expected):
+    max_workers, error = save(content)
+    assert max_workers == 6
+    assert expected in error
+    assert save(GOOD) == (6, "")

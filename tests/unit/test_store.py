@@ -1,0 +1,89 @@
+import shutil
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from raytide import ClusterError
+from raytide.model.plan import Event, EventKind
+from raytide.model.snapshot import State
+from raytide.sim.cloud import Fault
+from raytide.store import MAX_EVENTS
+from raytide.store.sqlite import SqliteStore, open_for_control
+from tests.support import kind, shape, world
+
+
+def eventful_world():
+    types = {name: kind(also={"node_config": {"Image": name}}, **{name: 1}) for name in "ABC"}
+    w = world(types, {"capacity": {"B": 0}})
+    w.cloud.weather.fault = lambda _, subject: Fault.ERROR if subject == "C" else None
+    for name in "ABC":
+        w.ray.submit(shape(**{name: 1}), 2, duration_s=20)
+    return w
+
+
+def test_every_state_reads_back_as_it_was_committed(tmp_path):
+    w, writer = eventful_world(), SqliteStore(tmp_path / "s.db")
+    for _ in range(40):
+        w.run(25)
+        writer.commit(w.store.state, ())
+        writer.publish(w.status)
+        with closing(SqliteStore(tmp_path / "s.db")) as reader:
+            assert reader.load() == w.store.state
+            assert list(reader.load().claims) == list(w.store.state.claims)
+            assert reader.report() == (w.status, w.store.state.ledger)
+    assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {0o600}
+
+
+def test_a_store_in_format_1_opens_whole(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "s.db")) as db:
+        db.executescript((Path(__file__).parent / "data/store-format-1.sql").read_text())
+    store = SqliteStore(tmp_path / "s.db")
+    state = store.load()
+    assert sorted(claim.phase for claim in state.claims.values()) == (
+        ["ended"] * 4 + ["launching"] * 2 + ["running"] * 2
+    )
+    (batch,) = state.batches.values()
+    assert batch.request.node_type.node_config == {"Image": "C"}
+    assert state.backoffs["B"].reason.code == "sold_out"
+    status, ledger = store.report()
+    assert (len(status.nodes), ledger.price_per_hour) == (4, 2.0)
+    assert store.events()[0][1].kind == "launch"
+
+
+def test_a_quiet_cluster_writes_nothing(tmp_path):
+    w, store = world({"a": kind(CPU=1, least=2)}), SqliteStore(tmp_path / "s.db")
+    w.run(100)
+    store.commit(w.store.state, ())
+    before = (tmp_path / "s.db-wal").read_bytes()
+    w.run(100)
+    store.commit(w.store.state, ())
+    assert (tmp_path / "s.db-wal").read_bytes() == before
+
+
+def test_only_the_newest_events_are_kept(tmp_path):
+    store = SqliteStore(tmp_path / "s.db")
+    store.commit(State(), [Event(n, EventKind.JOIN, "") for n in range(MAX_EVENTS + 5)])
+    kept = store.events()
+    assert (len(kept), kept[0][1].time) == (MAX_EVENTS, 5)
+    assert [event.time for _, event in store.events(after=kept[-2][0])] == [MAX_EVENTS + 4]
+
+
+def test_a_damaged_store_is_set_aside_and_begun_again(tmp_path):
+    (tmp_path / "s.db").write_bytes(b"not a database" * 100)
+    store = open_for_control(tmp_path / "s.db")
+    store.commit(replace(store.load(), teardown=True), ())
+    assert store.load().teardown
+    assert (tmp_path / "damaged-s.db").read_bytes().startswith(b"not a database")
+
+
+def test_a_store_from_a_newer_release_is_refused_and_left_alone(tmp_path):
+    SqliteStore(tmp_path / "s.db").close()
+    with closing(sqlite3.connect(tmp_path / "s.db")) as db:
+        db.execute("PRAGMA user_version = 99")
+    shutil.copy(tmp_path / "s.db", tmp_path / "copy")
+    with pytest.raises(ClusterError, match="newer Raytide"):
+        open_for_control(tmp_path / "s.db")
+    assert (tmp_path / "s.db").read_bytes() == (tmp_path / "copy").read_bytes()
