@@ -1,0 +1,159 @@
+"""Drives real clusters the way a user does: through the command line and Ray drivers."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import textwrap
+
+import psutil
+
+from tests.support import document
+from tests.waiting import wait_for
+
+# Runs statements sent to it one at a time, so that a test can look at the cluster in between.
+DRIVER = """
+import json, os, sys, time, traceback
+replies = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)
+import ray
+from ray.autoscaler.sdk import request_resources
+from ray.util.placement_group import placement_group, remove_placement_group
+ray.init(logging_level="ERROR")
+
+@ray.remote
+def node_type():
+    return os.environ["RAY_NODE_TYPE_NAME"]
+
+@ray.remote
+class Actor:
+    def node_type(self):
+        return os.environ["RAY_NODE_TYPE_NAME"]
+    def pid(self):
+        return os.getpid()
+
+for line in sys.stdin:
+    result = None
+    try:
+        exec(json.loads(line))
+        print(json.dumps({"result": result}), file=replies, flush=True)
+    except Exception:
+        print(json.dumps({"error": traceback.format_exc()}), file=replies, flush=True)
+"""
+
+
+class Rig:
+    def __init__(self, directory):
+        self.directory = directory
+        self.home = directory / "home"
+        # The variable is inherited by all that the commands start, which is how leaks are found.
+        self.environment = {**os.environ, "RAYTIDE_HOME": str(self.home)}
+        self._children = []
+
+    def write(self, types, name="test", **settings):
+        settings = {"cluster_name": name, "idle_timeout_minutes": 0.02, **settings}
+        path = self.directory / f"{name}.yaml"
+        path.write_text(json.dumps(document(types, **settings), indent=1))
+        return path
+
+    def start(self, *arguments, **options):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        options = {**pipes, "env": self.environment, "cwd": self.directory, "text": True, **options}
+        command = [sys.executable, "-m", "raytide", *map(str, arguments)]
+        self._children.append(subprocess.Popen(command, **options))
+        return self._children[-1]
+
+    def cli(self, *arguments, code=0):
+        process = self.start(*arguments)
+        out, err = process.communicate()
+        assert process.returncode == code, out + err
+        return out
+
+    def up(self, types, name="test", **settings):
+        self.cli("up", self.write(types, name, **settings), "--yes")
+        return Handle(self, name)
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("RAYTIDE_HOME") == str(self.home):
+                    found.append(process)
+        return found
+
+    def assert_nothing_left(self):
+        assert [process.cmdline() for process in self.processes()] == []
+        assert json.loads(self.cli("list", "--json")) == []
+
+    def close(self):
+        for child in self._children:
+            child.kill()
+            child.communicate() if child.returncode is None else None
+        try:
+            for cluster in json.loads(self.cli("list", "--json")):
+                self.start("down", cluster["name"]).communicate()
+        finally:
+            for process in self.processes():
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+
+
+class Handle:
+    def __init__(self, rig, name):
+        self.rig, self.name = rig, name
+        self.directory = rig.home / "clusters" / name
+
+    def status(self):
+        return json.loads(self.rig.cli("status", self.name, "--json"))
+
+    def workers(self):
+        return sorted((node["type"], node["state"]) for node in self.status()["nodes"])
+
+    def events(self, kind):
+        lines = self.rig.cli("events", self.name, "--json").splitlines()
+        return [event for event in map(json.loads, lines) if event["kind"] == kind]
+
+    def wait(self, condition):
+        return wait_for(
+            condition,
+            explain=lambda: self.rig.cli("status", self.name) + self.rig.cli("events", self.name),
+        )
+
+    def wait_for_workers(self, *expected):
+        self.wait(lambda: self.workers() == sorted(expected))
+
+    def raylets(self):
+        """This cluster's worker raylets, by the worker's id."""
+        found = []
+        for process in self.rig.processes():
+            with contextlib.suppress(psutil.Error):
+                node = process.environ().get("RAY_CLOUD_INSTANCE_ID")
+                if process.name() == "raylet" and node != "head":
+                    found.append((node, process))
+        assert len(found) == len(dict(found)), "a worker was doubled"
+        return dict(found)
+
+    def pid(self, role):
+        return json.loads((self.directory / f"{role}.pid").read_text())["pid"]
+
+    def driver(self):
+        command = ("exec", self.name, "--", "python", "-c", DRIVER)
+        return Driver(self.rig.start(*command, stdin=subprocess.PIPE, stderr=None))
+
+
+class Driver:
+    def __init__(self, process):
+        self.process = process
+
+    def do(self, statements):
+        print(json.dumps(textwrap.dedent(statements)), file=self.process.stdin, flush=True)
+        reply = json.loads(self.process.stdout.readline())
+        assert "error" not in reply, reply["error"]
+        return reply["result"]
+
+    def get(self, expression):
+        return self.do(f"result = ray.get({expression}, timeout=120)")
+
+    def close(self):
+        self.process.communicate()

@@ -1,0 +1,98 @@
+"""Whatever is killed, work goes on, and no node is doubled or leaked."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.real import plugin
+from tests.support import kind
+from tests.waiting import wait_for
+
+TYPES = {"one": kind(CPU=1)}
+
+
+def kill_controller(cluster):
+    pid = cluster.status()["controller"]["pid"]
+    os.kill(pid, signal.SIGKILL)
+    return pid
+
+
+@pytest.mark.core_loop
+def test_kill_9_of_the_controller_at_rest_and_in_mid_launch(rig):
+    switches = plugin.install(rig)
+    cluster = rig.up(TYPES, provider={"type": "switched"})
+    driver = cluster.driver()
+    driver.do("actors = [Actor.options(num_cpus=1).remote()]")
+    first_pid = driver.get("actors[0].pid.remote()")
+
+    killed = kill_controller(cluster)
+    assert driver.get("actors[0].pid.remote()") == first_pid
+    cluster.wait(lambda: cluster.status()["controller"]["pid"] != killed)
+
+    for moment in ("before", "after"):
+        (switches / f"hang-{moment}").touch()
+        driver.do("actors.append(Actor.options(num_cpus=1).remote())")
+        cluster.wait((switches / f"hung-{moment}").exists)
+        (switches / f"hang-{moment}").unlink()
+        kill_controller(cluster)
+        driver.get("actors[-1].pid.remote()")
+
+    cluster.wait_for_workers(*[("one", "busy")] * 3)
+    assert driver.get("actors[0].pid.remote()") == first_pid
+    assert set(cluster.raylets()) == {node["id"] for node in cluster.status()["nodes"]}
+    assert sum(len(event["nodes"]) for event in cluster.events("launch")) == 3
+    assert len(cluster.events("controller")) == 4
+
+    driver.do("for actor in actors[1:]: ray.kill(actor)")
+    cluster.wait_for_workers(("one", "busy"))
+    driver.close()
+    temp_dir = json.loads((cluster.directory / "cluster.json").read_text())["temp_dir"]
+    assert "total cost" in rig.cli("down", "test", "--yes")
+    rig.assert_nothing_left()
+    assert not Path(temp_dir).exists()
+    assert cluster.status()["state"] == "down"
+    assert rig.cli("down", "test") == "test is not up.\n"
+
+
+@pytest.mark.slow
+def test_a_lost_store_dead_daemons_and_a_restarted_head(rig):
+    cluster = rig.up({"one": kind(CPU=1, least=1)})
+    cluster.wait_for_workers(("one", "idle"))
+    workers = set(cluster.raylets())
+
+    for file in cluster.directory.glob("state.db*"):
+        file.unlink()
+    cluster.wait(lambda: cluster.events("adopt"))
+    cluster.wait_for_workers(("one", "idle"))
+
+    os.kill(cluster.pid("supervisor"), signal.SIGKILL)
+    kill_controller(cluster)
+    cluster.wait(lambda: cluster.status()["state"] == "degraded")
+    rig.cli("up", "test.yaml")
+    assert cluster.status()["controller"]["alive"]
+    assert set(cluster.raylets()) == workers
+
+    os.killpg(cluster.pid("head"), signal.SIGKILL)
+    cluster.wait(lambda: cluster.events("launch"))
+    cluster.wait_for_workers(("one", "idle"))
+    assert not set(cluster.raylets()) & workers
+    driver = cluster.driver()
+    assert driver.get("node_type.remote()") == "one"
+    driver.close()
+
+    os.kill(cluster.pid("supervisor"), signal.SIGKILL)
+    kill_controller(cluster)
+    (rig.directory / "test.yaml").write_text("broken: [")
+    rig.cli("down", "test.yaml")
+    rig.assert_nothing_left()
+
+
+@pytest.mark.slow
+def test_deleting_the_state_directory_leaves_no_process(rig):
+    rig.up({"one": kind(CPU=1, least=1)}).wait_for_workers(("one", "idle"))
+    shutil.move(rig.home, rig.directory / "trash")
+    wait_for(lambda: not rig.processes(), explain=rig.processes)
