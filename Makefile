@@ -1,0 +1,48 @@
+PYTHON ?= $(shell command -v python3.11 || command -v python3)
+BIN := .venv/bin
+OLDEST_RAY := 2.46.0
+# Where the machine allows it, Ray runs on a network of its own that has only loopback.
+ISOLATE := $(shell scripts/isolated true >/dev/null 2>&1 && echo scripts/isolated)
+PIP := -m pip install --quiet --disable-pip-version-check
+
+.PHONY: install demo test test-slow test-oldest-ray test-install lint pin
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(PIP) -r requirements-dev.txt -e .
+	touch $@
+
+demo: install
+	$(ISOLATE) $(BIN)/raytide run examples/cluster.yaml -- python examples/bursty.py
+
+test: install
+	$(ISOLATE) $(BIN)/pytest -m "not slow"
+
+test-slow: install
+	$(ISOLATE) $(BIN)/pytest -m slow
+
+.venv-oldest/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv-oldest
+	sed 's/^ray==.*/ray==$(OLDEST_RAY)/' requirements-dev.txt > .venv-oldest/constraints.txt
+	.venv-oldest/bin/python $(PIP) -c .venv-oldest/constraints.txt -e . pytest pytest-timeout
+	touch $@
+
+test-oldest-ray: .venv-oldest/installed
+	$(ISOLATE) .venv-oldest/bin/pytest -m core_loop $$(grep -l core_loop tests/real/test_*.py)
+
+test-install: install
+	ISOLATE=$(abspath $(ISOLATE)) scripts/check-install
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+pin:
+	$(PYTHON) -m venv --clear .venv
+	$(BIN)/python $(PIP) -e '.[dev]'
+	{ head -n 1 requirements-dev.txt; $(BIN)/pip freeze --exclude-editable; } > .venv/pins
+	mv .venv/pins requirements-dev.txt
