@@ -24,12 +24,14 @@ def system_config(max_workers: int) -> dict[str, int]:
     reach. These settings cannot be changed while the head runs.
     """
     period_ms = min(max(2 * max_workers, 100), 1000)
-    return {
+    settings = {
         "gcs_pull_resource_loads_period_milliseconds": period_ms,
-        "report_worker_backlog_interval_ms": period_ms,
         # A killed worker holds its place under the limits until Ray calls it dead.
         "health_check_period_ms": 1000,
     }
+    if raystart.ray_release() >= (2, 56):  # an unknown setting stops the GCS from starting
+        settings["report_worker_backlog_interval_ms"] = period_ms
+    return settings
 
 
 def start_head(directory: ClusterDir, record: Record) -> None:

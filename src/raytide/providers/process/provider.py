@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 
 from raytide import processes
@@ -29,7 +28,7 @@ class ProcessProvider:
         self._context = context
         self._dir = Path(context.state_dir)
         self._lock = threading.Lock()
-        self._one_at_a_time = tuple(map(int, version("ray").split(".")[:2])) < OWN_TEMP_DIR_SINCE
+        self._one_at_a_time = raystart.ray_release() < OWN_TEMP_DIR_SINCE
 
     def launch(self, request: LaunchRequest) -> Mapping[str, LaunchResult]:
         return {claim_id: self._launch(request, claim_id) for claim_id in request.claim_ids}

@@ -48,6 +48,12 @@ def environment(base: Mapping[str, str], uid: str, node: str, node_type: str) ->
     }
 
 
+def ray_release() -> tuple[int, ...]:
+    from importlib.metadata import version  # slow to import, and `status` has no use for it
+
+    return tuple(map(int, version("ray").split(".")[:2]))
+
+
 def mark(uid: str, node: str) -> str:
     return f"{uid}/{node}"
 
