@@ -129,7 +129,11 @@ def measure(contender, runs):
 
         ray.init(logging_level="ERROR", log_to_driver=False)
         stack.callback(ray.shutdown)
-        task, delays, period = ray.remote(num_cpus=1)(lambda: None), [], 1 if ours else int(contender)
+        task, delays, period = (
+            ray.remote(num_cpus=1)(lambda: None),
+            [],
+            1 if ours else int(contender),
+        )
         for run in range(runs):
             # Spread the submissions over the phases of the autoscaler's loop.
             time.sleep(4 + period * (run + random.random()) / runs)

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -25,11 +26,12 @@ class ProcessId:
     """A pid alone is not enough, since the system hands it out again."""
 
     pid: int
-    started: float  # in seconds since boot, which setting the clock does not change
+    started: str  # the boot, and the clock tick within it: setting the time changes neither
 
     @staticmethod
     def of(pid: int) -> "ProcessId":
-        return ProcessId(pid, round(psutil.Process(pid).create_time() - psutil.boot_time(), 2))
+        after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return ProcessId(pid, f"{_boot_id()}/{int(after_name[19])}")
 
     @staticmethod
     def read(path: Path) -> "ProcessId | None":
@@ -42,11 +44,16 @@ class ProcessId:
         write_private(path, json.dumps(asdict(self)).encode())
 
     def find(self) -> psutil.Process | None:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, FileNotFoundError, ProcessLookupError):
             process = psutil.Process(self.pid)
             if ProcessId.of(self.pid) == self and not _has_ended(process):
                 return process
         return None
+
+
+@cache
+def _boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def running(pid_file: Path) -> psutil.Process | None:

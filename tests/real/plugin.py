@@ -10,6 +10,11 @@ from tests.support import ROOT
 
 
 class Switched(ProcessProvider):
+    def __init__(self, context):
+        if context.settings.get("broken"):
+            raise KeyError("region")
+        super().__init__(context)
+
     def launch(self, request):
         switches = Path(os.environ["TEST_SWITCHES"])
         if (switches / f"sold-out-{request.node_type.name}").exists():

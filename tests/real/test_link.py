@@ -75,7 +75,7 @@ def test_rays_own_autoscaler_is_noticed_and_so_is_its_end(rig, v2):
         "--head",
         "--include-dashboard=false",
         f"--port={ports['port']}",
-        f"--ray-client-server-port={ports['client_port']}",
+        f"--ray-client-server-port={ports['ray_client_server_port']}",
         "--dashboard-agent-listen-port=0",
     ]
     environment = rig.environment | {

@@ -70,8 +70,8 @@ def test_a_lost_store_dead_daemons_and_a_restarted_head(rig):
     cluster.wait_for_workers(("one", "idle"))
 
     os.kill(cluster.pid("supervisor"), signal.SIGKILL)
-    kill_controller(cluster)
     cluster.wait(lambda: cluster.status()["state"] == "degraded")
+    kill_controller(cluster)
     rig.cli("up", "test.yaml")
     assert cluster.status()["controller"]["alive"]
     assert set(cluster.raylets()) == workers
@@ -96,3 +96,13 @@ def test_deleting_the_state_directory_leaves_no_process(rig):
     rig.up({"one": kind(CPU=1, least=1)}).wait_for_workers(("one", "idle"))
     shutil.move(rig.home, rig.directory / "trash")
     wait_for(lambda: not rig.processes(), explain=rig.processes)
+
+
+def test_a_provider_that_cannot_be_set_up_fails_cleanly(rig):
+    plugin.install(rig)
+    up = rig.start("up", rig.write(TYPES, provider={"type": "switched", "broken": True}))
+    _, err = up.communicate()
+    assert up.returncode == 1
+    assert "The provider `switched` cannot be set up: KeyError('region')" in err
+    assert "Traceback" not in err
+    rig.assert_nothing_left()

@@ -23,7 +23,7 @@ time.sleep(600)
 
 def assert_no_trace(rig):
     rig.assert_nothing_left()
-    assert not list(rig.home.glob("clusters/*/"))
+    assert not list((rig.home / "clusters").iterdir())
 
 
 @pytest.mark.core_loop

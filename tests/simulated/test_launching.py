@@ -1,10 +1,12 @@
 """Launches that fail, hang, half succeed or lose their answers."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 
+from raytide import LaunchResult, Outcome
 from raytide.sim.cloud import Fault
 from tests.support import (
     events,
@@ -175,14 +177,31 @@ def test_one_machine_that_cannot_be_ended_does_not_keep_the_others():
     assert states(w) == {"busy": 1}
 
 
-def test_a_held_up_cancellation_does_not_kill_work_that_arrived_meanwhile():
-    w = world(CPU4, {"fault": fail("terminate", Fault.ERROR)})
+@pytest.mark.parametrize("lag_s", [0, 55])
+def test_a_held_up_cancellation_does_not_kill_work_that_arrived_meanwhile(lag_s):
+    w = world(CPU4, {"fault": fail("terminate", Fault.ERROR), "listing_lag_s": lag_s})
+    w.tuning = replace(w.tuning, listing_lag_s=60)
+    w.configure(w.config)
     tasks = w.ray.submit(shape(CPU=4))
     w.run(5)
     w.ray.finish(tasks)
-    w.run(30)
+    w.run(28)
     tasks = w.ray.submit(shape(CPU=4))
+    w.run(2)
     w.cloud.weather.fault = lambda *_: None
     w.run(200)
     assert tasks[0].node
+    assert w.ray.scheduler.restarted_tasks == 0
+
+
+def test_a_machine_whose_answer_was_lost_is_kept_if_it_joins_despite_a_later_refusal(monkeypatch):
+    w = world(CPU4, {"fault": fail("launch", Fault.LOST_REPLY), "listing_lag_s": 45})
+    w.tuning = replace(w.tuning, listing_lag_s=60)
+    w.configure(w.config)
+    w.ray.submit(shape(CPU=4))
+    assert w.run_until(lambda: w.cloud.history, 5)
+    refusal = LaunchResult(Outcome.REJECTED, detail="the credentials have expired")
+    monkeypatch.setattr(w.cloud, "launch", lambda r: dict.fromkeys(r.claim_ids, refusal))
+    w.run(200)
+    assert states(w) == {"busy": 1}
     assert w.ray.scheduler.restarted_tasks == 0

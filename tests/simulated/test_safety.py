@@ -91,6 +91,20 @@ def test_a_lost_store_is_rebuilt_from_tags_with_the_work_running():
     assert len(events(w, "adopt")[0].nodes) == 3
 
 
+@pytest.mark.parametrize("teardown", [False, True])
+def test_a_lost_store_waits_for_machines_that_are_not_listed_yet(teardown):
+    w = world({"cpu4": kind(CPU=4, most=3)}, {"listing_lag_s": 9})
+    w.ray.submit(shape(CPU=4), 3)
+    w.run(3)
+    w.store.state = State()
+    w.crash()
+    if teardown:
+        w.controller.begin_teardown()
+    assert w.run_until(lambda: w.controller.torn_down, 100) == teardown
+    assert ever_launched(w) == {"cpu4": 3}
+    assert machines(w).total() == (0 if teardown else 3)
+
+
 FOREIGN_TAGS = [
     {"ray-node-type": "worker", "ray-cluster-name": "test", "raytide-cluster-uid": "another"},
     {"ray-node-type": "worker", "ray-cluster-name": "test"},

@@ -244,3 +244,12 @@ def test_launches_are_batched_and_their_concurrency_is_bounded():
     run_until_placed(w, w.ray.submit(shape(CPU=4), 95))
     assert [len(call.claim_ids) for call in w.cloud.launch_calls] == [10] * 9 + [5]
     assert max(most_at_once) == 2
+
+
+@pytest.mark.parametrize("edited_after_s", [5, 60])
+def test_a_worker_of_an_edited_type_makes_way_for_the_new_kind(edited_after_s):
+    w = world({"a": kind(CPU=2, least=1, most=1)})
+    w.run(edited_after_s)
+    w.configure(config({"a": kind(CPU=8, least=1, most=1)}))
+    run_until_placed(w, w.ray.submit(shape(CPU=8)), 60)
+    assert ever_launched(w) == {"a": 2}

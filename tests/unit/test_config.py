@@ -102,9 +102,14 @@ def test_reads_a_file_as_people_save_it(load, content):
         (edit("type: process", "type: nimbus"), ":2: the provider `nimbus` is not available"),
         (edit("  small:", "\tsmall:"), ":7: .*indent with spaces"),
         (edit("{CPU: 2}", "{CPU: 2"), ":9: not valid YAML.*begins on line 8"),
-        (GOOD + "---\na: 1\n", ":11: not valid YAML.*another document"),
+        (GOOD + "---\na: 1\n", ":11: `---` begins a second document"),
         (GOOD + "metadata: !!python/object/apply:os.getpid []\n", ":11: not valid YAML"),
-        (GOOD + "metadata: 2026-13-45\n", "a value cannot be read"),
+        (GOOD + "metadata: 2026-13-45\n", ":11: this value cannot be read"),
+        (GOOD + 'metadata: "C:\\Ubeadface"\n', ":11: this value cannot be read"),
+        (GOOD + 'metadata: !!int ""\n', ":11: this value cannot be read"),
+        (edit("{CPU: 2}", "{memory: 1.2.3G}"), ":8: .*a size such as 8GiB"),
+        (edit("{CPU: 2}", "{memory: 8}"), ":8: .*is in bytes.*8GiB"),
+        (edit("  small:", "\xa0\xa0small:"), ":7: .*non-breaking space"),
         (GOOD + "metadata: &a [*a]\n", ":11: the alias .* is inside its own anchor"),
         (BOMB, ":6: more than 100,000 values"),
         (MERGE_BOMB, "more than 100,000 values"),
@@ -157,3 +162,11 @@ def test_rays_other_keys_are_accepted_with_a_warning(load):
         "11: `setup_commands` is ignore",
         "13: `initial_workers` is ignor",
     ]
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"), [("CPUs", "CPU"), ("num_gpus", "GPU"), ("ram", "memory")]
+)
+def test_a_near_miss_of_a_resource_name_is_pointed_out(load, key, meant):
+    (warning,) = load(edit("{CPU: 2}", f"{{{key}: 2}}")).warnings
+    assert warning.endswith(f":8: `{key}` is a custom resource to Ray. Did you mean `{meant}`?")

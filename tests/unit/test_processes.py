@@ -3,7 +3,6 @@ import subprocess
 import sys
 from dataclasses import replace
 
-import psutil
 import pytest
 
 from raytide import processes
@@ -40,7 +39,7 @@ processes.spawn(["touch", "ran"], os.environ, {str(tmp_path)!r}, pathlib.Path(os
     def ended():
         try:
             return ProcessId.of(pid).find() is None
-        except psutil.NoSuchProcess:
+        except (FileNotFoundError, ProcessLookupError):
             return True
 
     wait_for(ended)
@@ -49,7 +48,7 @@ processes.spawn(["touch", "ran"], os.environ, {str(tmp_path)!r}, pathlib.Path(os
 
 def test_a_reused_pid_is_not_taken_for_ours(start):
     stranger = start("exec sleep 100")
-    processes.end_nodes([replace(stranger, started=stranger.started - 1)], lambda _: False)
+    processes.end_nodes([replace(stranger, started=stranger.started + "0")], lambda _: False)
     assert stranger.find()
 
 

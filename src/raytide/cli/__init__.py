@@ -17,7 +17,16 @@ def main() -> None:
     except RaytideError as error:
         print(f"raytide: {plain(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except OSError as error:  # a full disk, a name that is too long
+        print(f"raytide: {plain(str(error))}", file=sys.stderr)
+        _discard_output()
+        sys.exit(1)
     except Interrupted as interrupt:
-        if interrupt.signal == signal.SIGPIPE:  # or Python complains when it flushes at exit
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if interrupt.signal == signal.SIGPIPE:
+            _discard_output()
         sys.exit(128 + interrupt.signal)
+
+
+def _discard_output() -> None:
+    """Or Python fails again, and complains, when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

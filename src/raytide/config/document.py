@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,10 +60,17 @@ def read_file(path: Path) -> bytes:
 
 
 def parse(content: bytes, name: str) -> Document:
+    yaml, line = _yaml(), 1
+
+    def noting_lines(stream: Iterable[Any]) -> Iterator[Any]:
+        nonlocal line
+        for event in stream:
+            line = event.end_mark.line + 1
+            yield event
+
     try:
         with warnings.catch_warnings(action="ignore", category=YAMLWarning):
-            _check_structure(_yaml().parse(io.BytesIO(content)), name)
-            yaml = _yaml()
+            _check_structure(noting_lines(_yaml().parse(io.BytesIO(content))), name)
             root = yaml.compose(io.BytesIO(content))
             data = None if root is None else yaml.constructor.construct_document(root)
     except MarkedYAMLError as error:
@@ -78,8 +85,13 @@ def parse(content: bytes, name: str) -> Document:
         ) from None
     except YAMLError:
         raise ConfigError(f"{name}: not UTF-8 text. Save the file as UTF-8.") from None
-    except (ValueError, TypeError, KeyError, AssertionError) as error:
-        raise ConfigError(f"{name}: a value cannot be read: {error}. Put it in quotes.") from None
+    except (ValueError, TypeError, LookupError, ArithmeticError, AssertionError):
+        # The library lets these through for a date, number, tag or escape that makes no sense.
+        if building := list(yaml.constructor.recursive_objects):
+            line = building[-1].start_mark.line + 1
+        raise ConfigError(
+            f"{name}:{line}: this value cannot be read. Put it in single quotes."
+        ) from None
     if data is None:
         raise ConfigError(f"{name}: the file is empty. Write its settings, then try again.")
     assert isinstance(root, MappingNode | SequenceNode | ScalarNode)
@@ -114,6 +126,8 @@ def _check_structure(stream: Iterable[Any], name: str) -> None:
 
     for event in stream:
         depth = 0
+        if isinstance(event, events.DocumentStartEvent) and values:
+            raise refuse("`---` begins a second document. Remove it.")
         if isinstance(event, events.CollectionEndEvent):
             done = stack.pop()
             depth = done.depth
@@ -121,6 +135,8 @@ def _check_structure(stream: Iterable[Any], name: str) -> None:
         elif isinstance(event, events.NodeEvent):
             if stack and (first := _repeated_key(stack[-1], event)):
                 raise refuse(f"`{first[0]}` is already set on line {first[1]}. Keep only one.")
+            if isinstance(event, events.ScalarEvent) and not event.style and "\xa0" in event.value:
+                raise refuse("there is a non-breaking space here. Replace it with a plain one.")
             size = 1
             if isinstance(event, events.AliasEvent):
                 if any(parent.anchor == event.anchor for parent in stack):

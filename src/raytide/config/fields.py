@@ -87,7 +87,7 @@ def spell_resources(resources: Any) -> Any:
             raise fault(f"sets {name} a second time. Keep only one.", key)
         if name in BYTE_RESOURCES and isinstance(value, str) and not value.isdigit():
             try:
-                if not re.fullmatch(r"[\d.]+ *[a-zA-Z]+", value):
+                if not re.fullmatch(r"\d+(\.\d+)? *[a-zA-Z]+", value):
                     raise ValueError(value)
                 value = int(_BYTES.validate_python(re.sub(r"(?i)b?$", "B", value, count=1)))
             except ValueError:

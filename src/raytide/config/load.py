@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -25,7 +26,7 @@ ESTIMATED_PRICES = {CPU: 0.035, GPU: 1.0, "TPU": 1.2, "neuron_cores": 0.4, "memo
 
 def load_config(path: str | os.PathLike[str]) -> ClusterConfig:
     """Read and check a cluster file, offline. Raises ConfigError."""
-    file = Path(path).expanduser()
+    file = Path(os.path.expanduser(path))  # noqa: PTH111 - pathlib's raises on an unknown user
     return parse_config(read_file(file), file)
 
 
@@ -146,5 +147,10 @@ def _warnings(document: Document, workers: Mapping[str, NodeType], provider: str
         for key, value in (section or {}).items():
             if key in schema.TYPE_SETUP_KEYS and value:
                 yield document.at([TYPES, name, key], f"`{key}` {unused}.")
+        for key in (section or {}).get("resources") or ():
+            if near := re.fullmatch(r"(?i)(?:num_?|v)([cg]pu)s?|([cg]pu)s|mem|ram", key):
+                meant = (near[1] or near[2] or "").upper() or "memory"
+                message = f"`{key}` is a custom resource to Ray. Did you mean `{meant}`?"
+                yield document.at([TYPES, name, "resources", key], message)
         if name in workers and not workers[name].amounts:
             yield document.at([TYPES, name], f"{name} has no `resources`, so no task fits it.")

@@ -68,6 +68,8 @@ class TypeSection(Section):
     def _within_reason(cls, resources: dict[str, int]) -> dict[str, int]:
         if resources.get(GPU, 0) > MAX_GPUS:
             raise fault(f"must be at most {MAX_GPUS}.", GPU)
+        if 0 < resources.get("memory", 0) < 2**20:
+            raise fault("is in bytes. Give it a unit, as in 8GiB.", "memory")
         if 0 < resources.get("object_store_memory", 0) < MIN_OBJECT_STORE_BYTES:
             raise fault("must be at least 75MiB, the least that Ray takes.", "object_store_memory")
         return resources

@@ -17,7 +17,7 @@ from raytide.model.config import ClusterConfig
 from raytide.model.plan import Event, EventKind, Plan
 from raytide.model.provider import LaunchRequest, LaunchResult, Outcome, Provider
 from raytide.model.ray import RayLink, RayReport
-from raytide.model.snapshot import Answers, InFlight, Memory, Snapshot
+from raytide.model.snapshot import Answers, InFlight, Memory, Snapshot, State
 from raytide.model.status import Status
 from raytide.model.tuning import Tuning
 from raytide.planning.solve import solve
@@ -33,7 +33,8 @@ log = logging.getLogger(__name__)
 class Controller:
     """Drives one cluster. The caller makes sure that no other controller does.
 
-    `link` may be None only to tear the cluster down.
+    `link` may be None only to tear the cluster down. `resuming` says that a controller has run
+    before, so that an empty store has been lost.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Controller:
         link: RayLink | None,
         store: Store,
         runner: Runner,
+        resuming: bool,
         clock: Callable[[], float] = time.time,
         planner: Planner = solve,
         seed: str = "",
@@ -65,7 +67,10 @@ class Controller:
         self._reported: RayReport | None = None
         self._moving = False
         self.state = store.load()
+        if resuming and self.state == State():
+            self.state = State(rebuilt_at=clock())
         self.status: Status | None = None
+        self.torn_down = False
 
     def configure(self, config: ClusterConfig, tuning: Tuning) -> None:
         self._config, self._tuning, self._decided_at = config, tuning, None
@@ -84,12 +89,6 @@ class Controller:
         self.state = replace(self.state, teardown=True)
         self._store.commit(self.state, ())
         self._decided_at = None
-
-    @property
-    def torn_down(self) -> bool:
-        swept = self._observer.listing is not None and self.status is not None
-        ended = all(claim.phase is Phase.ENDED for claim in self.state.claims.values())
-        return self.state.teardown and swept and ended
 
     def step(self) -> float:
         """Do what is due, without blocking. Returns the seconds until more is.
@@ -115,6 +114,8 @@ class Controller:
     def _take(self, call: Call) -> bool:
         if call.kind in (READ, LIST):
             return self._observer.take(call)
+        if call.error and call.kind in (DRAIN, REPORT):  # the others show as events
+            log.warning("a %s failed: %s", call.kind, call.error)
         if call.kind == REPORT:
             self._reported = None if call.error else call.subject
             return False
@@ -144,6 +145,7 @@ class Controller:
         self.state, self._memory, self._events = plan.state, plan.memory, []
         self._decided_at = now
         self._moving = any(view.claim.phase in MOVING for view in plan.nodes)
+        self.torn_down = plan.state.teardown and snapshot.knows_all_machines and not plan.nodes
         self._act(plan, snapshot)
         for event in events:
             log.info("%s %s", event.kind, event.message)

@@ -3,11 +3,12 @@
 from raytide.lifecycle.answers import return_to_service
 from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.machines import lose
-from raytide.model.claims import Claim, Phase
+from raytide.model.claims import PENDING, Claim, Phase
 from raytide.model.reasons import Reason, Why
 from raytide.model.text import duration
 
 FORGET_FAILURES_AFTER_S = 1800.0
+TYPE_EDITED = Reason(Why.DRIFT, "its type was edited before it joined")
 
 
 def enforce_deadlines(draft: Draft, sighted: bool) -> None:
@@ -22,6 +23,8 @@ def enforce_deadlines(draft: Draft, sighted: bool) -> None:
             _check_queued(draft, claim, waited)
         elif not sighted:
             continue
+        elif claim.phase in PENDING and draft.has_drifted(claim) and claim.id not in draft.nodes:
+            draft.retire(claim, TYPE_EDITED)
         elif claim.phase is Phase.DRAINING:
             if waited > tuning.drain_timeout_s:
                 return_to_service(draft, claim, "Ray did not answer the drain")
@@ -35,11 +38,10 @@ def enforce_deadlines(draft: Draft, sighted: bool) -> None:
 
 def _check_queued(draft: Draft, claim: Claim, waited: float) -> None:
     """Drop a queued claim that is out of date; its demand is planned afresh in the same pass."""
-    node_type = draft.config.worker_types.get(claim.node_type)
     backoff = draft.backoffs.get(claim.node_type)
     if backoff and backoff.until > draft.now:
         draft.retire(claim, backoff.reason)
-    elif node_type is None or node_type.fingerprint != claim.fingerprint:
-        draft.retire(claim, Reason(Why.UNNEEDED, "its type changed before it was launched"))
+    elif claim.node_type not in draft.config.worker_types or draft.has_drifted(claim):
+        draft.retire(claim, TYPE_EDITED)
     elif waited > draft.tuning.start_timeout_s:
         draft.retire(claim, Reason(Why.UNNEEDED, f"it was queued for {duration(waited)}"))

@@ -18,7 +18,7 @@ from raytide.model.ledger import Ledger
 from raytide.model.plan import NodeView, Plan, Waiting
 from raytide.model.ray import NodeStatus, RayState
 from raytide.model.reasons import Reason, Why
-from raytide.model.snapshot import Memory, Snapshot, State
+from raytide.model.snapshot import Memory, Snapshot
 from raytide.planning.problem import Problem, Solution
 from raytide.planning.solve import solve
 
@@ -52,8 +52,7 @@ def decide(snapshot: Snapshot, planner: Planner = solve) -> Plan:
     if teardown:
         for claim in list(draft.claims.values()):
             draft.retire(claim, TEARDOWN)
-    # Before the first listing there may be machines to adopt, and launching would double them.
-    elif ray and snapshot.listing:
+    elif ray and snapshot.knows_all_machines:  # or launching could double those to be adopted
         scaling = _scale(draft, ray, planner, sighted)
     close_batches(draft)
     launches = dispatch_launches(draft) if ray and not teardown else []
@@ -81,6 +80,7 @@ def _scale(draft: Draft, ray: RayState, planner: Planner, may_remove: bool) -> S
     down = ScaleDown(draft)
     if may_remove:
         down.enforce_limits()
+        down.replace_drifted()
 
     present = situation(draft, ray, {})
     try:
@@ -109,8 +109,12 @@ def _needed(present: Situation, solution: Solution) -> Iterator[tuple[str, Reaso
 
 
 def _plan(draft: Draft, scaling: Scaling) -> Plan:
-    state = State(
-        draft.claims, draft.batches, draft.backoffs, _bill(draft), draft.snapshot.state.teardown
+    state = replace(
+        draft.snapshot.state,
+        claims=draft.claims,
+        batches=draft.batches,
+        backoffs=draft.backoffs,
+        ledger=_bill(draft),
     )
     for name, backoff in draft.backoffs.items():
         draft.problems[f"type {name}"] = f"{name}: {backoff.reason.text}"

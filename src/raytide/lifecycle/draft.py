@@ -34,6 +34,11 @@ class Draft:
     def within(self, phases: Container[Phase]) -> list[Claim]:
         return [claim for claim in self.claims.values() if claim.phase in phases]
 
+    def has_drifted(self, claim: Claim) -> bool:
+        """Whether its type would be launched differently today."""
+        node_type = self.config.worker_types.get(claim.node_type)
+        return node_type is not None and claim.fingerprint not in ("", node_type.fingerprint)
+
     def new_id(self, prefix: str) -> str:
         while True:
             self._serial += 1

@@ -77,7 +77,10 @@ def _adopt(draft: Draft, machine: Machine) -> Claim:
         created_at=draft.now,
         since=draft.now,
         price_per_hour=node_type.price_per_hour if node_type else 0.0,
-        fingerprint=machine.tags.get(tags.TAG_FINGERPRINT, ""),
+        # Ray's own launcher hashes other things, so its hash says nothing about drift.
+        fingerprint=machine.tags.get(tags.TAG_FINGERPRINT, "")
+        if tags.TAG_UID in machine.tags
+        else "",
         machine_id=machine.id,
         written_at=draft.now,
     )

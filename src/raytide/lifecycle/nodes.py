@@ -12,9 +12,6 @@ from raytide.model.ray import NodeStatus, RayNode, RayState
 from raytide.model.reasons import Why
 from raytide.model.text import duration
 
-# Why a machine may be ended without a drain, provided that it has not joined.
-CANCELLATIONS = (Why.UNNEEDED, Why.OVER_LIMIT, Why.START_FAILED)
-
 
 def match_nodes(draft: Draft, ray: RayState, machines: dict[str, Machine]) -> None:
     """Fill `draft.nodes`. The head is never matched, and so is never drained."""
@@ -51,10 +48,10 @@ def follow_nodes(draft: Draft, ray: RayState, machines: dict[str, Machine]) -> N
         elif claim.phase is Phase.STARTING:
             _join(draft, claim, node)
         elif claim.phase is Phase.TERMINATING:
-            # The cancellation was held up, and by now the node may have work: it needs a drain.
-            running = claim.id in machines and not machines[claim.id].stopped
-            untouched = not claim.released and claim.id not in ending and not claim.node_id
-            if running and untouched and claim.reason.code in CANCELLATIONS:
+            # It joined after it was given up, and may have work by now: it needs a drain.
+            stopped = claim.id in machines and machines[claim.id].stopped
+            too_late = claim.released or claim.id in ending or draft.snapshot.state.teardown
+            if node.id != claim.node_id and not stopped and not too_late:
                 _join(draft, claim, node)
         elif node.id != claim.node_id:
             claim = draft.update(claim, node_id=node.id, joined_at=draft.now)
@@ -63,7 +60,15 @@ def follow_nodes(draft: Draft, ray: RayState, machines: dict[str, Machine]) -> N
 
 
 def _join(draft: Draft, claim: Claim, node: RayNode) -> None:
-    draft.move(claim, Phase.RUNNING, node_id=node.id, joined_at=draft.now, attempts=0, error="")
+    draft.move(
+        claim,
+        Phase.RUNNING,
+        node_id=node.id,
+        joined_at=draft.now,
+        attempts=0,
+        retry_at=0.0,
+        error="",
+    )
     if claim.reason.code is Why.ADOPTED:
         return
     draft.tell(EventKind.JOIN, claim, f"joined after {duration(draft.now - claim.created_at)}")

@@ -13,6 +13,9 @@ from raytide.model.reasons import Reason, Why
 from raytide.model.text import duration
 
 UNNEEDED = Reason(Why.UNNEEDED, "no longer needed")
+DRIFT = Reason(Why.DRIFT, "its type was edited")
+# What a replacement is launched for: it takes the place of a node that was idle, yet kept.
+STANDING = (Why.MINIMUM, Why.FLOOR)
 CHEAPEST_TO_LOSE = {Phase.QUEUED: 0, Phase.LAUNCHING: 1, Phase.STARTING: 2, Phase.RUNNING: 3}
 
 
@@ -56,6 +59,26 @@ class ScaleDown:
             draft.retire(claim, reason)
         elif claim.phase is Phase.RUNNING and node.status is NodeStatus.IDLE:
             self._drain(claim, reason)
+
+    def replace_drifted(self) -> None:
+        """Drain the idle nodes of an edited type, a few at a time. The plan buys what is missed."""
+        draft = self._draft
+        drifted = [c for c in draft.within({Phase.RUNNING}) if draft.has_drifted(c)]
+        if not drifted:
+            return
+        live = draft.within(set(Phase) - {Phase.ENDED})
+        # A node is out of service from its drain until its replacement has joined.
+        out = sum(
+            c.reason.code in STANDING if c.phase in PENDING else c.reason.code is Why.DRIFT
+            for c in live
+            if c.phase is not Phase.RUNNING
+        )
+        allowed = max(1, len(live) // 10) - out
+        for claim in self._least_missed_first(drifted):
+            idle = self._idle_s(claim) >= draft.tuning.settle_s
+            if allowed > 0 and idle and self._drain(claim, DRIFT):
+                allowed -= 1
+                self._counts[claim.node_type] -= 1
 
     def release_unneeded(self, needed: Mapping[str, Reason]) -> None:
         """`needed` has the claims that the plan counts on."""
@@ -109,13 +132,15 @@ class ScaleDown:
         else:
             self._drain(claim, Reason(Why.IDLE, f"idle for {duration(idle_s)}"))
 
-    def _drain(self, claim: Claim, reason: Reason) -> None:
+    def _drain(self, claim: Claim, reason: Reason) -> bool:
         draft = self._draft
-        if self._drain_slots > 0 and claim.retry_at <= draft.now:
-            self._drain_slots -= 1
-            claim = draft.move(claim, Phase.DRAINING, reason=reason, attempts=claim.attempts + 1)
-            draft.tell(EventKind.DRAIN, claim, reason.text)
-            self.drains.append(claim)
+        if self._drain_slots <= 0 or claim.retry_at > draft.now:
+            return False
+        self._drain_slots -= 1
+        claim = draft.move(claim, Phase.DRAINING, reason=reason, attempts=claim.attempts + 1)
+        draft.tell(EventKind.DRAIN, claim, reason.text)
+        self.drains.append(claim)
+        return True
 
     def _at_minimum(self, name: str) -> bool:
         node_type = self._draft.config.worker_types.get(name)

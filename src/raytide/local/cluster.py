@@ -117,7 +117,7 @@ class Cluster:
 
         with directory.exclusive():
             record = directory.read()
-            if record and temporary:
+            if record and record.state != "down" and temporary:
                 return cls._claim_name(
                     home.cluster_dir(_spare_name(config, uid)), uid, config, True
                 )
@@ -140,7 +140,7 @@ def locate(name_or_file: str) -> ClusterDir:
     if home.NAME.fullmatch(name_or_file) and home.cluster_dir(name_or_file).read():
         return home.cluster_dir(name_or_file)
     # By the recorded path first, which works even if the file is broken or deleted by now.
-    path = Path(name_or_file).expanduser()
+    path = Path(name_or_file)
     started_from = [
         (record.state != "down", not record.owner, record.created_at, record.name)
         for directory in home.cluster_dirs()

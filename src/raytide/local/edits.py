@@ -68,8 +68,8 @@ class Edits:
             try:
                 config = parse_config(content, Path(source))
                 check_edit(self.config, config)
-            except ConfigError as error:
-                self.error = str(error)
+            except Exception as error:  # noqa: BLE001 - no edit may bring the controller down
+                self.error = str(error) if isinstance(error, ConfigError) else repr(error)
                 return
             write_private(self._directory.config, content)
             self.config = config

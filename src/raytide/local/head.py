@@ -41,21 +41,19 @@ def start_head(directory: ClusterDir, record: Record) -> None:
     if home.exists():
         shutil.rmtree(previous, ignore_errors=True)
         home.replace(previous)
-    ports = record.ports
+    ports = dict(record.ports)
+    metrics_port = ports.pop("dashboard_metrics_port")  # the one that has no flag
     command = [
         *raystart.command(record.head_resources, record.head_labels, home),
         "--head",
         "--no-monitor",
         "--include-dashboard=true",
-        f"--port={ports['port']}",
         f"--dashboard-host={LOOPBACK}",
-        f"--dashboard-port={ports['dashboard_port']}",
-        f"--dashboard-agent-listen-port={ports['agent_port']}",
-        f"--ray-client-server-port={ports['client_port']}",
+        *(f"--{role.replace('_', '-')}={port}" for role, port in ports.items()),
         f"--system-config={json.dumps(system_config(record.max_workers))}",
     ]
     base = own_environment(os.environ) | directory.settings(record)
-    base |= {"RAY_enable_autoscaler_v2": "1", "DASHBOARD_METRIC_PORT": str(ports["metrics_port"])}
+    base |= {"RAY_enable_autoscaler_v2": "1", "DASHBOARD_METRIC_PORT": str(metrics_port)}
     processes.spawn(
         command,
         raystart.environment(base, record.uid, HEAD, record.head_type),

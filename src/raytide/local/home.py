@@ -44,7 +44,7 @@ class Record:
     created_at: float
     tls: dict[str, str] = field(default_factory=dict)
     # The process that the cluster ends with, as pid and start time. Nothing of it is then kept.
-    owner: tuple[int, float] | None = None
+    owner: tuple[int, str] | None = None
     state: str = "up"  # then "stopping", then "down"
     format: int = FORMAT
 
@@ -65,6 +65,8 @@ class ClusterDir:
         self.config = path / "cluster.yaml"  # the last good one
         self.token = path / "token"
         self.store = path / "state.db"
+        self.workers = path / "workers"  # the provider's own
+        self.controlled = path / "controlled"  # exists once anything may have been launched
 
     def pid_file(self, role: str) -> Path:
         return self.path / f"{role}.pid"
@@ -117,6 +119,8 @@ class ClusterDir:
         try:
             yield
         finally:
+            if not self.path.exists():
+                Path(lock.lock_file).unlink(missing_ok=True)  # a waiter notices, and starts over
             lock.release()
 
 

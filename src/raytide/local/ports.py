@@ -8,7 +8,12 @@ from typing import Any
 from raytide.errors import UsageError
 from raytide.local.home import LOOPBACK
 
-ROLES = ("port", "dashboard_port", "client_port", "agent_port", "metrics_port")
+# The file may name the first two. Left to itself, older Ray picks some of the rest unsafely.
+ROLES = (
+    "port", "dashboard_port", "dashboard_metrics_port", "ray_client_server_port",
+    "dashboard_agent_listen_port", "dashboard_agent_grpc_port", "runtime_env_agent_port",
+    "metrics_export_port",
+)  # fmt: skip
 # Above Ray's default worker ports, and below those that the system hands out to anyone who asks.
 CHOICES = range(20_000, 32_768)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raytide import processes
+from raytide.errors import RaytideError
 from raytide.local.head import HEAD, end_every_node, start_head
 from raytide.local.home import ClusterDir, Record, own_environment
 from raytide.processes import ProcessId
@@ -82,9 +83,7 @@ def supervise(directory: ClusterDir, record: Record) -> None:
     watchdog = Watchdog(directory.pid_file(CONTROLLER))
     while (current := directory.read()) and current.uid == record.uid:
         if current.state != "up" or (current.owner and not ProcessId(*current.owner).find()):
-            from raytide.local.teardown import tear_down  # heavy, and seldom needed
-
-            tear_down(directory, record.uid)
+            _finish(directory, record)
             return
         record = current
         for ward in wards:
@@ -96,6 +95,18 @@ def supervise(directory: ClusterDir, record: Record) -> None:
         time.sleep(TICK_S)
     # With its files deleted, no command could find this cluster again.
     end_every_node(record)
+
+
+def _finish(directory: ClusterDir, record: Record) -> None:
+    from raytide.local.teardown import tear_down  # heavy, and seldom needed
+
+    while True:
+        try:
+            tear_down(directory, record.uid)
+            return
+        except (RaytideError, OSError) as error:
+            print(error, file=sys.stderr, flush=True)
+            time.sleep(MAX_RESTART_DELAY_S)
 
 
 def main() -> None:

@@ -1,12 +1,16 @@
 """Takes a cluster down, whether or not its daemons still run. Safe to repeat or to interrupt."""
 
+import contextlib
 import os
 import shutil
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 
+import psutil
+
 from raytide import processes
-from raytide.errors import ClusterError
+from raytide.errors import ClusterError, RaytideError
 from raytide.local.edits import saved_config
 from raytide.local.head import end_every_node, end_head
 from raytide.local.home import ClusterDir, Record
@@ -33,11 +37,21 @@ def dismantle(directory: ClusterDir, record: Record) -> Ledger:
     # The supervisor stays until the end: if we are killed, it finishes the job.
     processes.end(processes.running(directory.pid_file(CONTROLLER)))
     end_head(directory, record)
-    with directory.role_lock(CONTROLLER):
-        ledger = _release_workers(directory, record)
+    try:
+        with directory.role_lock(CONTROLLER):
+            launched = directory.controlled.exists()
+            ledger = _release_workers(directory, record) if launched else Ledger()
+    except RaytideError as error:
+        raise ClusterError(
+            f"{record.name} is not down yet, and may still cost money: {error}\n"
+            f"Run `raytide down {record.name}` again, or end its machines by hand and "
+            f"delete {directory.path}."
+        ) from None
+    finally:
+        end_every_node(record)
     for role in (SUPERVISOR, CONTROLLER):
         processes.end(processes.running(directory.pid_file(role)))
-    end_head(directory, record)
+    end_head(directory, record)  # the supervisor may have been restarting it
     end_every_node(record)
     if record.owner:
         shutil.rmtree(directory.path)
@@ -48,7 +62,7 @@ def dismantle(directory: ClusterDir, record: Record) -> Ledger:
 
 
 def _release_workers(directory: ClusterDir, record: Record) -> Ledger:
-    wiring = Wiring(directory, record, saved_config(directory), None, os.environ)
+    wiring = Wiring(directory, record, saved_config(directory), None, _environment(directory))
     controller, deadline = wiring.controller, time.monotonic() + TIMEOUT_S
     try:
         controller.begin_teardown()
@@ -58,11 +72,16 @@ def _release_workers(directory: ClusterDir, record: Record) -> Ledger:
                 status = controller.status
                 left = [f"{n.id} ({n.reason.text})" for n in status.nodes] if status else []
                 causes = [*left[:10], *(status.problems.values() if status else ())]
-                raise ClusterError(
-                    f"{record.name} is not down yet, and may still cost money: "
-                    f"{'; '.join(causes)}. Run `raytide down {record.name}` again."
-                )
+                raise ClusterError("; ".join(causes))
             wiring.turn(0.05)
         return controller.state.ledger
     finally:
         wiring.store.close()
+
+
+def _environment(directory: ClusterDir) -> Mapping[str, str]:
+    """The one that the cluster was started in: under another account, it would look empty."""
+    with contextlib.suppress(psutil.Error):
+        if supervisor := processes.running(directory.pid_file(SUPERVISOR)):
+            return supervisor.environ()
+    return os.environ

@@ -4,9 +4,10 @@ import time
 from contextlib import closing
 from typing import Any
 
+from raytide.files import last_line
 from raytide.local.head import HEAD
 from raytide.local.home import ClusterDir, Record
-from raytide.local.supervisor import CONTROLLER
+from raytide.local.supervisor import CONTROLLER, SUPERVISOR
 from raytide.model.ledger import Ledger
 from raytide.model.plan import Event, Waiting
 from raytide.model.reasons import Reason
@@ -45,8 +46,15 @@ def describe_cluster(directory: ClusterDir, record: Record) -> Json:
         if controller and not alive:
             problems["controller"] = (
                 "The controller is not running, so this is the last that it saw. "
-                "If it does not come back by itself, run `raytide up` again."
-            )
+                "If it does not come back by itself, run `raytide up` again. "
+                + last_line(directory.output(CONTROLLER))
+            ).strip()
+    if state == "up" and not running(directory.pid_file(SUPERVISOR)):
+        state = "degraded"
+        problems["supervisor"] = (
+            "The supervisor is not running, so nothing would restart the controller. "
+            "Run `raytide up` again."
+        )
     return {
         "name": record.name,
         "state": state,

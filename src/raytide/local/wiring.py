@@ -30,11 +30,11 @@ class Wiring:
             settings=config.provider_settings,
             ray_address=record.ray_address,
             environment=own_environment(environment) | directory.settings(record),
-            state_dir=str(directory.path / "workers"),
+            state_dir=str(directory.workers),
             temp_dir=record.temp_dir,
             working_dir=record.working_dir,
         )
-        (directory.path / "workers").mkdir(mode=0o700, exist_ok=True)
+        directory.workers.mkdir(mode=0o700, exist_ok=True)
         self._name = record.name
         self._provider = create_provider(config.provider, context)
         self._runner = ThreadRunner()
@@ -47,7 +47,9 @@ class Wiring:
             link=link,
             store=self.store,
             runner=self._runner,
+            resuming=directory.controlled.exists(),
         )
+        directory.controlled.touch(mode=0o600)
 
     def configure(self, config: ClusterConfig) -> None:
         # A job's cluster may run under another name than its file's.

@@ -33,6 +33,7 @@ class Why(StrEnum):
     IDLE = "idle"
     UNNEEDED = "unneeded"
     OVER_LIMIT = "over_limit"
+    DRIFT = "drift"
     DIED = "died"
     TEARDOWN = "teardown"
 

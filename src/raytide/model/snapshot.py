@@ -21,6 +21,7 @@ class State:
     backoffs: Mapping[str, Backoff] = field(default_factory=dict)
     ledger: Ledger = field(default_factory=Ledger)
     teardown: bool = False
+    rebuilt_at: float = 0.0  # when an earlier store was found to be lost
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,3 +89,9 @@ class Snapshot:
         if self.listing and self.now - self.listing.began_at <= self.tuning.listing_max_age_s:
             return self.listing
         return None
+
+    @property
+    def knows_all_machines(self) -> bool:
+        """Whether a listing has shown every machine that there may be no claim for."""
+        shown_by = self.state.rebuilt_at + self.tuning.listing_lag_s
+        return self.listing is not None and self.listing.began_at > shown_by

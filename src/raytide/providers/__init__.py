@@ -20,7 +20,10 @@ def create_provider(kind: str, context: ProviderContext) -> Provider:
 
         return ProcessProvider(context)
     for entry_point in entry_points(group=PROVIDER_ENTRY_POINTS, name=kind):
-        provider: Provider = entry_point.load()(context)
+        try:
+            provider: Provider = entry_point.load()(context)
+        except Exception as error:
+            raise ClusterError(f"The provider `{kind}` cannot be set up: {error!r}") from error
         return provider
     raise ClusterError(f"The provider `{kind}` is not installed. Install its package again.")
 

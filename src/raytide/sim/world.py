@@ -85,6 +85,7 @@ class World:
             link=self.ray,
             store=self.store,
             runner=self._runner,
+            resuming=self._lives > 1,
             clock=lambda: self.timeline.now,
             seed=f"life {self._lives}",
         )

@@ -29,6 +29,7 @@ CODECS: dict[str, TypeAdapter[Any]] = {
     "backoff": TypeAdapter(Backoff),
     "ledger": TypeAdapter(Ledger),
     "teardown": TypeAdapter(bool),
+    "rebuilt_at": TypeAdapter(float),
     "status": TypeAdapter(Status),
     "event": TypeAdapter(Event),
 }
@@ -66,6 +67,7 @@ class SqliteStore:
                 backoffs=self._records("backoff"),
                 ledger=self._records("ledger").get("", Ledger()),
                 teardown=self._records("teardown").get("", False),
+                rebuilt_at=self._records("rebuilt_at").get("", 0.0),
             )
         return self._stored
 
@@ -158,6 +160,7 @@ def _kinds(state: State) -> list[tuple[str, Mapping[str, Any]]]:
         ("backoff", state.backoffs),
         ("ledger", {"": state.ledger}),
         ("teardown", {"": state.teardown}),
+        ("rebuilt_at", {"": state.rebuilt_at}),
     ]
 
 
