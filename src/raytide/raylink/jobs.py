@@ -53,7 +53,9 @@ class JobsApi:
     def _request(self, method: str, path: str, body: Any = None) -> tuple[int, str]:
         # http.client follows no proxy settings and no redirects, so the token goes nowhere else.
         connection = http.client.HTTPConnection(self._access.address, timeout=TIMEOUT_S)
-        headers = {"content-type": "application/json", **self._access.authorization}
+        # Older dashboards fail on a request that names no user agent.
+        headers = {"content-type": "application/json", "user-agent": "raytide"}
+        headers |= self._access.authorization
         try:
             connection.request(method, path, json.dumps(body) if body else None, headers)
             response = connection.getresponse()
