@@ -5,9 +5,9 @@ from collections import Counter
 from pathlib import Path
 
 from raytide.config.load import parse_config
-from raytide.model.demand import Constraint, Demand, Shape
+from raytide.model.demand import Constraint, Demand, Group, Layout, Shape, Strategy, merged
 from raytide.model.resources import amounts
-from raytide.planning.problem import Offer
+from raytide.planning.problem import Offer, Problem
 from raytide.sim.cloud import Weather
 from raytide.sim.world import World
 
@@ -75,6 +75,21 @@ def events(w, kind):
 
 def run_until_placed(w, tasks, at_most_s=300):
     assert w.run_until(lambda: all(task.node for task in tasks), at_most_s), w.status
+
+
+def problem(types, max_workers=1000, **fields):
+    return Problem(offers(types), max_workers, max_workers, **fields)
+
+
+def group(strategy, *bundles, name="g", domain=""):
+    return Group(name, Strategy(strategy), (Layout(merged(bundles), domain),))
+
+
+def bought(solution):
+    counts = Counter()
+    for purchase in solution.purchases:
+        counts[purchase.node_type] += purchase.count
+    return counts
 
 
 def offers(types):

@@ -67,6 +67,11 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
+def choice(value: Any) -> Any:
+    """`Last-Resort` is `last_resort`."""
+    return re.sub(r"[- ]", "_", value.lower()) if isinstance(value, str) else value
+
+
 def matching(pattern: str, rule: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
@@ -74,6 +79,12 @@ def matching(pattern: str, rule: str) -> AfterValidator:
         return text
 
     return AfterValidator(check)
+
+
+def near_miss(resource: str) -> str:
+    """The standard resource that this name was probably meant to be, if any."""
+    near = re.fullmatch(r"(?i)(?:num_?|v)([cg]pu)s?|([cg]pu)s|mem|ram", resource)
+    return ((near[1] or near[2] or "").upper() or "memory") if near else ""
 
 
 def spell_resources(resources: Any) -> Any:
@@ -121,7 +132,7 @@ _WORDS = {
     "greater_than": "must be more than {gt:g}.",
     "greater_than_equal": "must be {ge:g} or more.",
     "less_than_equal": "must be at most {le:,.0f}.",
-    "literal_error": "must be {expected}.",
+    "enum": "must be {expected}.",
 }
 
 S = TypeVar("S", bound=BaseModel)

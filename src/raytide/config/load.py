@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 from collections.abc import Iterator, Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -13,9 +12,9 @@ from pydantic_core import to_jsonable_python
 
 from raytide.config import schema
 from raytide.config.document import Document, parse, read_file
-from raytide.config.fields import nearest, validate
+from raytide.config.fields import near_miss, nearest, validate
 from raytide.config.schema import ClusterFile, ProviderSection, TypeSection
-from raytide.model.config import PROVIDER_ENTRY_POINTS, ClusterConfig, NodeType
+from raytide.model.config import PROVIDER_ENTRY_POINTS, ClusterConfig, NodeType, Policy
 from raytide.model.resources import CPU, GPU, amounts
 
 TYPES = "available_node_types"
@@ -60,6 +59,7 @@ def parse_config(content: bytes, path: Path) -> ClusterConfig:
         provider=provider["type"],
         provider_settings=provider,
         upscaling_speed=file.upscaling_speed,
+        policy=Policy(**dict(file.policy)),
         source=str(path.absolute()),
         content=content,
         warnings=tuple(_warnings(document, workers, provider["type"])),
@@ -98,12 +98,21 @@ def _node_type(
             f"`min_workers: {section.min_workers}` of {name} is above its max_workers of {most}. "
             "Lower the one or raise the other.",
         )
+    for key in ("min_workers", "max_workers"):
+        if (count := getattr(section, key) or 0) % section.hosts_per_replica:
+            raise document.error(
+                [TYPES, name, key],
+                f"`{key}: {count}` of {name} counts hosts. "
+                f"Make it a multiple of hosts_per_replica: {section.hosts_per_replica}.",
+            )
     # JSON's own types only, so that a stored launch request reads back as it was.
     node_config = to_jsonable_python(
         {**(file.worker_nodes if base is None else base), **section.node_config},
         bytes_mode="base64",
     )
-    launched_with = [amounts(section.resources), section.labels, node_config]
+    launched_with: list[Any] = [amounts(section.resources), section.labels, node_config]
+    if section.hosts_per_replica > 1:
+        launched_with.append(section.hosts_per_replica)
     estimate = sum(ESTIMATED_PRICES.get(r, 0) * n for r, n in section.resources.items())
     idle_s = section.idle_timeout_s
     return NodeType(
@@ -118,6 +127,7 @@ def _node_type(
         max_workers=most,
         idle_timeout_s=file.idle_timeout_minutes * 60 if idle_s is None else idle_s,
         priority=section.priority,
+        hosts=section.hosts_per_replica,
         node_config=node_config,
         fingerprint=hashlib.sha256(json.dumps(launched_with, sort_keys=True).encode()).hexdigest()[
             :40
@@ -132,7 +142,7 @@ def _max_workers(file: ClusterFile, name: str, section: TypeSection) -> int:
         return section.min_workers
     if file.max_workers is not None:
         return file.max_workers
-    return max(DEFAULT_MAX_WORKERS, section.min_workers)
+    return max(DEFAULT_MAX_WORKERS * section.hosts_per_replica, section.min_workers)
 
 
 def _warnings(document: Document, workers: Mapping[str, NodeType], provider: str) -> Iterator[str]:
@@ -148,8 +158,7 @@ def _warnings(document: Document, workers: Mapping[str, NodeType], provider: str
             if key in schema.TYPE_SETUP_KEYS and value:
                 yield document.at([TYPES, name, key], f"`{key}` {unused}.")
         for key in (section or {}).get("resources") or ():
-            if near := re.fullmatch(r"(?i)(?:num_?|v)([cg]pu)s?|([cg]pu)s|mem|ram", key):
-                meant = (near[1] or near[2] or "").upper() or "memory"
+            if meant := near_miss(key):
                 message = f"`{key}` is a custom resource to Ray. Did you mean `{meant}`?"
                 yield document.at([TYPES, name, "resources", key], message)
         if name in workers and not workers[name].amounts:

@@ -12,13 +12,16 @@ from raytide.config.fields import (
     Name,
     Number,
     Section,
+    choice,
     fault,
     matching,
     spell_resources,
 )
+from raytide.model.config import GpuNodes
 from raytide.model.resources import GPU, MAX_QUANTITY
 
 MAX_GPUS = 1024
+MAX_HOSTS = 4096
 MIN_OBJECT_STORE_BYTES = 75 * 2**20  # Ray refuses less
 
 # Ray's keys for preparing a remote machine.
@@ -61,6 +64,7 @@ class TypeSection(Section):
     max_workers: Count | None = None
     idle_timeout_s: Number | None = None
     priority: Annotated[Integer, Field(ge=-(2**31), le=2**31)] = 0
+    hosts_per_replica: Annotated[Count, Field(ge=1, le=MAX_HOSTS)] = 1
     node_config: dict[str, Any] = Field(default_factory=dict)
 
     @field_validator("resources")
@@ -75,6 +79,10 @@ class TypeSection(Section):
         return resources
 
 
+class PolicySection(Section):
+    gpu_nodes_for_cpu_work: Annotated[GpuNodes, BeforeValidator(choice)] = GpuNodes.LAST_RESORT
+
+
 class ClusterFile(Section):
     tolerated = SETUP_KEYS | DROPPED_KEYS.keys() | {"metadata"}
 
@@ -85,6 +93,7 @@ class ClusterFile(Section):
     max_workers: Count | None = None
     idle_timeout_minutes: Number = 5.0
     upscaling_speed: Number | None = None
+    policy: PolicySection = PolicySection()
     head_node: dict[str, JsonValue] = Field(default_factory=dict)
     worker_nodes: dict[str, JsonValue] = Field(default_factory=dict)
 

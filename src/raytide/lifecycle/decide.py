@@ -7,8 +7,10 @@ from raytide.lifecycle.answers import take_answers
 from raytide.lifecycle.deadlines import enforce_deadlines
 from raytide.lifecycle.dispatch import close_batches, dispatch_launches, dispatch_terminations
 from raytide.lifecycle.draft import Draft
+from raytide.lifecycle.fragments import remember_waits, usable_free
 from raytide.lifecycle.machines import match_machines, notice_losses
 from raytide.lifecycle.nodes import follow_nodes, match_nodes
+from raytide.lifecycle.replicas import retire_broken_replicas
 from raytide.lifecycle.scale_down import ScaleDown
 from raytide.lifecycle.scale_up import open_claims, reason_for
 from raytide.lifecycle.settling import hopeful_free, remember_free
@@ -48,6 +50,7 @@ def decide(snapshot: Snapshot, planner: Planner = solve) -> Plan:
     sighted = ray is not None and snapshot.fresh_listing is not None
     _observe(draft)
     enforce_deadlines(draft, sighted)
+    retire_broken_replicas(draft)
     scaling = Scaling(Memory())
     if teardown:
         for claim in list(draft.claims.values()):
@@ -76,25 +79,33 @@ def _observe(draft: Draft) -> None:
 
 
 def _scale(draft: Draft, ray: RayState, planner: Planner, may_remove: bool) -> Scaling:
-    memory = remember_free(draft, ray, draft.snapshot.memory)
+    memory = remember_free(draft, ray, remember_waits(draft.now, ray, draft.snapshot.memory))
+    free = usable_free(draft.now, ray, memory)
     down = ScaleDown(draft)
     if may_remove:
         down.enforce_limits()
         down.replace_drifted()
 
-    present = situation(draft, ray, {})
+    present = situation(draft, ray, free)
     try:
         solution = planner(present.problem)
         purchases = solution.purchases
         if purchases and memory.recently_free:
             # Keep nodes for all the demand that shows, but buy only for what is surely there.
-            purchases = planner(situation(draft, ray, hopeful_free(memory)).problem).purchases
+            hopeful = situation(draft, ray, {**free, **hopeful_free(memory)})
+            purchases = planner(hopeful.problem).purchases
     except Exception as error:  # noqa: BLE001 - a fault in planning must not stop the clean-up
         draft.problems["planner"] = f"Planning failed, so scaling is paused: {error!r}"
         return Scaling(memory, drains=tuple(down.drains))
 
+    if solution.fallback:
+        draft.problems["planner"] = f"A simpler plan is in use, after {solution.fallback}."
     if may_remove:
-        down.release_unneeded(dict(_needed(present, solution)))
+        needed = dict(_needed(present, solution))
+        if squeeze := solution.squeeze:
+            spared = {claim.id for supply in squeeze.spared for claim in present.members[supply]}
+            down.make_room(squeeze.places, needed, spared)
+        down.release_unneeded(needed)
     open_claims(draft, purchases)
     memory = replace(memory, unneeded_since=down.unneeded_since)
     return Scaling(memory, solution.waiting, tuple(down.drains))

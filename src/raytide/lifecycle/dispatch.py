@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from raytide.lifecycle.draft import Draft
+from raytide.lifecycle.replicas import units_of
 from raytide.model import provider as tags
 from raytide.model.claims import JOINED, Batch, Claim, Phase
 from raytide.model.config import NodeType
@@ -48,25 +49,30 @@ def dispatch_launches(draft: Draft) -> list[LaunchRequest]:
         if due and has_slot(batch.request.node_type.name):
             send(batch)
 
-    queues: dict[str, list[Claim]] = {}
-    for claim in draft.within({Phase.QUEUED})[: _allowance(draft)]:
-        queues.setdefault(claim.node_type, []).append(claim)
-    size = draft.tuning.max_launch_batch
-    for name, queue in queues.items():
-        for start in range(0, len(queue), size):
-            if has_slot(name):
-                node_type = draft.config.worker_types[name]
-                send(_open_batch(draft, node_type, queue[start : start + size]))
+    batches: list[list[Claim]] = []
+    filling: dict[str, list[Claim]] = {}
+    allowance = _allowance(draft)
+    for unit in units_of(draft.within({Phase.QUEUED})):
+        if allowance <= 0:
+            break
+        allowance -= len(unit)  # a replica is never split, and so may overshoot
+        claims = filling.get(unit[0].node_type)
+        if claims is None or unit[0].replica or len(claims) >= draft.tuning.max_launch_batch:
+            batches.append(claims := [])
+            filling[unit[0].node_type] = claims
+        claims.extend(unit)
+    for claims in batches:
+        if has_slot(claims[0].node_type):
+            send(_open_batch(draft, draft.config.worker_types[claims[0].node_type], claims))
     return requests
 
 
-def _allowance(draft: Draft) -> int | None:
-    """How many more launches `upscaling_speed` permits now."""
-    if draft.config.upscaling_speed is None:
-        return None
-    paced = math.ceil(draft.config.upscaling_speed * len(draft.within(JOINED)))
-    under_way = len(draft.within({Phase.LAUNCHING, Phase.STARTING}))
-    return max(0, max(MIN_PENDING_LAUNCHES, paced) - under_way)
+def _allowance(draft: Draft) -> float:
+    """How many more launches the provider and `upscaling_speed` permit now."""
+    most = draft.tuning.max_starting or math.inf
+    if (speed := draft.config.upscaling_speed) is not None:
+        most = min(most, max(MIN_PENDING_LAUNCHES, math.ceil(speed * len(draft.within(JOINED)))))
+    return most - len(draft.within({Phase.LAUNCHING, Phase.STARTING}))
 
 
 def _open_batch(draft: Draft, node_type: NodeType, claims: list[Claim]) -> Batch:

@@ -81,6 +81,8 @@ def _adopt(draft: Draft, machine: Machine) -> Claim:
         fingerprint=machine.tags.get(tags.TAG_FINGERPRINT, "")
         if tags.TAG_UID in machine.tags
         else "",
+        # Each replica is launched in a call of its own.
+        replica=machine.tags.get(tags.TAG_BATCH, "") if node_type and node_type.hosts > 1 else "",
         machine_id=machine.id,
         written_at=draft.now,
     )

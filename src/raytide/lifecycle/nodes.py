@@ -5,6 +5,7 @@ from collections import Counter
 from raytide.lifecycle.answers import return_to_service
 from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.machines import lose
+from raytide.lifecycle.replicas import FAULTS
 from raytide.model.claims import JOINED, Claim, Phase
 from raytide.model.plan import EventKind
 from raytide.model.provider import Machine
@@ -51,7 +52,8 @@ def follow_nodes(draft: Draft, ray: RayState, machines: dict[str, Machine]) -> N
             # It joined after it was given up, and may have work by now: it needs a drain.
             stopped = claim.id in machines and machines[claim.id].stopped
             too_late = claim.released or claim.id in ending or draft.snapshot.state.teardown
-            if node.id != claim.node_id and not stopped and not too_late:
+            broken = claim.replica and claim.reason.code in (*FAULTS, Why.BROKEN_REPLICA)
+            if node.id != claim.node_id and not (stopped or too_late or broken):
                 _join(draft, claim, node)
         elif node.id != claim.node_id:
             claim = draft.update(claim, node_id=node.id, joined_at=draft.now)

@@ -1,10 +1,11 @@
-"""Decides which nodes leave, and gives each of the others its reason to stay."""
+"""Decides which workers leave, and gives each of the others its reason to stay."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from raytide.lifecycle.draft import Draft
-from raytide.lifecycle.scale_up import minimum_reason
+from raytide.lifecycle.replicas import Unit, units_of
+from raytide.lifecycle.scale_up import REPLICA, minimum_reason
 from raytide.lifecycle.situation import serving
 from raytide.model.claims import PENDING, Claim, Phase
 from raytide.model.plan import EventKind
@@ -14,56 +15,40 @@ from raytide.model.text import duration
 
 UNNEEDED = Reason(Why.UNNEEDED, "no longer needed")
 DRIFT = Reason(Why.DRIFT, "its type was edited")
+MAKING_ROOM = Reason(Why.MAKING_ROOM, "its place is needed for a request that fits no worker")
+BUSY_ADVICE = "Any task, actor, placement group or stored object keeps a node."
+IDLE_ADVICE = "Lower idle_timeout_minutes, or the type's idle_timeout_s, to have it leave sooner."
 # What a replacement is launched for: it takes the place of a node that was idle, yet kept.
 STANDING = (Why.MINIMUM, Why.FLOOR)
 CHEAPEST_TO_LOSE = {Phase.QUEUED: 0, Phase.LAUNCHING: 1, Phase.STARTING: 2, Phase.RUNNING: 3}
 
 
 class ScaleDown:
+    """Each step judges the units that the earlier steps have left open."""
+
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
-        self._counts: Counter[str] = Counter()
+        claims = serving(draft)
+        self._open = {unit[0].id: unit for unit in units_of(claims)}
+        self._staying = Counter(claim.node_type for claim in claims)
         self._drain_slots = draft.tuning.max_drains - len(draft.within({Phase.DRAINING}))
         self.drains: list[Claim] = []
         self.unneeded_since: dict[str, float] = {}
 
     def enforce_limits(self) -> None:
         """After a limit was lowered: give up what is least missed, and never busy work."""
-        draft, claims = self._draft, serving(self._draft)
-        self._counts = Counter(claim.node_type for claim in claims)
         for limit in (self._over_own_limit, self._over_overall_limit):
-            if not any(map(limit, self._counts)):
+            if not any(map(limit, self._staying)):
                 continue
-            for claim in self._least_missed_first(claims):
-                if claim.id not in draft.kept and (text := limit(claim.node_type)):
-                    self._shed(claim, text)
-
-    def _over_own_limit(self, name: str) -> str:
-        node_type = self._draft.config.worker_types.get(name)
-        if node_type is None:
-            return f"the type {name} is not in the config"
-        over = self._counts[name] > node_type.max_workers
-        return f"over max_workers: {node_type.max_workers} of {name}" if over else ""
-
-    def _over_overall_limit(self, name: str) -> str:
-        limit = self._draft.config.max_workers
-        over = self._counts.total() > limit and not self._at_minimum(name)
-        return f"over the cluster's max_workers: {limit}" if over else ""
-
-    def _shed(self, claim: Claim, text: str) -> None:
-        draft, reason = self._draft, Reason(Why.OVER_LIMIT, text)
-        self._counts[claim.node_type] -= 1
-        draft.kept[claim.id] = Reason(Why.OVER_LIMIT, f"{text}; it leaves once it is idle")
-        node = draft.nodes.get(claim.id)
-        if node is None:
-            draft.retire(claim, reason)
-        elif claim.phase is Phase.RUNNING and node.status is NodeStatus.IDLE:
-            self._drain(claim, reason)
+            for unit in self._least_missed_first(self._open.values()):
+                if text := limit(unit[0].node_type):
+                    self._let_go(unit, Reason(Why.OVER_LIMIT, f"{text}; it leaves once it is idle"))
+                    self._remove(unit, Reason(Why.OVER_LIMIT, text))
 
     def replace_drifted(self) -> None:
         """Drain the idle nodes of an edited type, a few at a time. The plan buys what is missed."""
         draft = self._draft
-        drifted = [c for c in draft.within({Phase.RUNNING}) if draft.has_drifted(c)]
+        drifted = [unit for unit in self._open.values() if draft.has_drifted(unit[0])]
         if not drifted:
             return
         live = draft.within(set(Phase) - {Phase.ENDED})
@@ -74,86 +59,131 @@ class ScaleDown:
             if c.phase is not Phase.RUNNING
         )
         allowed = max(1, len(live) // 10) - out
-        for claim in self._least_missed_first(drifted):
-            idle = self._idle_s(claim) >= draft.tuning.settle_s
-            if allowed > 0 and idle and self._drain(claim, DRIFT):
-                allowed -= 1
-                self._counts[claim.node_type] -= 1
+        for unit in self._least_missed_first(drifted):
+            idle = self._idle_s(unit) >= draft.tuning.settle_s
+            if allowed > 0 and idle and self._remove(unit, DRIFT):
+                self._let_go(unit, DRIFT)
+                allowed -= len(unit)
+
+    def make_room(self, places: int, needed: Container[str], spared: Container[str]) -> None:
+        """Free places under the overall limit, from workers that have no work yet or any more."""
+        places -= len(self._draft.within({Phase.DRAINING, Phase.TERMINATING}))
+        units = self._least_missed_first(self._open.values())
+        for unit in sorted(units, key=lambda unit: any(claim.id in needed for claim in unit)):
+            stays = self._at_minimum(unit) or any(claim.id in spared for claim in unit)
+            if places > 0 and not stays and self._remove(unit, MAKING_ROOM):
+                self._let_go(unit, MAKING_ROOM)
+                places -= len(unit)
 
     def release_unneeded(self, needed: Mapping[str, Reason]) -> None:
         """`needed` has the claims that the plan counts on."""
-        draft = self._draft
         spare = []
-        for claim in serving(draft):
-            node = draft.nodes.get(claim.id)
-            if claim.id in draft.kept:
-                continue
-            if node and node.status is NodeStatus.BUSY:
-                draft.kept[claim.id] = Reason(Why.BUSY, node.activity or "it has work")
-            elif claim.id in needed:
-                draft.kept[claim.id] = needed[claim.id]
+        for unit in self._open.values():
+            reasons = [self._work_on(claim) or needed.get(claim.id) for claim in unit]
+            if any(reasons):
+                for claim, reason in zip(unit, reasons, strict=True):
+                    self._draft.kept[claim.id] = reason or REPLICA
             else:
-                spare.append(claim)
+                spare.append(unit)
         cancelling = set()
-        for claim in self._least_missed_first(spare):
-            if self._at_minimum(claim.node_type):
-                draft.kept[claim.id] = minimum_reason(draft.config.worker_types[claim.node_type])
-            elif claim.phase in PENDING:
-                self._counts[claim.node_type] -= 1
-                if not self._cancel(claim):
-                    cancelling.add(claim.node_type)
+        for unit in self._least_missed_first(spare):
+            name = unit[0].node_type
+            if self._at_minimum(unit):
+                self._keep(unit, minimum_reason(self._draft.config.worker_types[name]))
+            elif any(claim.phase in PENDING for claim in unit):
+                if not self._cancel(unit):
+                    cancelling.add(name)
             else:
-                self._counts[claim.node_type] -= 1
-                self._expire(claim, launches_go_first=claim.node_type in cancelling)
+                self._expire(unit, launches_go_first=name in cancelling)
 
-    def _cancel(self, claim: Claim) -> bool:
+    def _cancel(self, unit: Unit) -> bool:
         draft = self._draft
-        since = draft.snapshot.memory.unneeded_since.get(claim.id, draft.now)
-        overdue = draft.now - since >= draft.tuning.cancel_after_s and claim.id not in draft.nodes
-        if claim.phase is Phase.QUEUED or overdue:
-            draft.retire(claim, UNNEEDED)
-            return True
-        self.unneeded_since[claim.id] = since
-        draft.kept[claim.id] = Reason(Why.UNNEEDED, "no longer needed; about to be cancelled")
-        return False
+        self._let_go(unit, Reason(Why.UNNEEDED, "no longer needed; about to be cancelled"))
+        since = draft.snapshot.memory.unneeded_since.get(unit[0].id, draft.now)
+        self.unneeded_since[unit[0].id] = since
+        due = unit[0].phase is Phase.QUEUED or draft.now - since >= draft.tuning.cancel_after_s
+        return due and self._remove(unit, UNNEEDED)
 
-    def _expire(self, claim: Claim, launches_go_first: bool) -> None:
-        draft = self._draft
-        node_type = draft.config.worker_types[claim.node_type]
-        idle_s = self._idle_s(claim)
+    def _expire(self, unit: Unit, launches_go_first: bool) -> None:
+        draft, idle_s = self._draft, self._idle_s(unit)
+        timeout_s = draft.config.worker_types[unit[0].node_type].idle_timeout_s
         # Even with no timeout, a new node gets the moment that Ray needs to send it work.
-        left_s = max(node_type.idle_timeout_s, draft.tuning.settle_s) - idle_s
-        if claim.attempts and claim.retry_at > draft.now:
-            draft.kept[claim.id] = claim.reason
-        elif left_s > 0 or launches_go_first or not self._drain_slots:
-            text = f"idle for {duration(idle_s)}; leaves in {duration(left_s)}"
-            advice = "Lower idle_timeout_minutes, or the type's idle_timeout_s, to leave sooner."
-            draft.kept[claim.id] = Reason(Why.IDLE_TIMEOUT, text, advice)
-        else:
-            self._drain(claim, Reason(Why.IDLE, f"idle for {duration(idle_s)}"))
+        left_s = max(timeout_s, draft.tuning.settle_s) - idle_s
+        text = f"idle for {duration(idle_s)}"
+        refusals = [claim.reason for claim in unit if claim.retry_at > draft.now]
+        countdown = Reason(Why.IDLE_TIMEOUT, f"{text}; leaves in {duration(left_s)}", IDLE_ADVICE)
+        self._let_go(unit, refusals[0] if refusals else countdown)
+        if left_s <= 0 and not launches_go_first:
+            self._remove(unit, Reason(Why.IDLE, text))
 
-    def _drain(self, claim: Claim, reason: Reason) -> bool:
+    def _remove(self, unit: Unit, reason: Reason) -> bool:
+        """Cancel what has not joined and drain what has: all of the unit, or none of it."""
         draft = self._draft
-        if self._drain_slots <= 0 or claim.retry_at > draft.now:
+        joined = [claim for claim in unit if claim.phase is Phase.RUNNING]
+        if any(self._work_on(claim) or claim.retry_at > draft.now for claim in joined):
             return False
-        self._drain_slots -= 1
-        claim = draft.move(claim, Phase.DRAINING, reason=reason, attempts=claim.attempts + 1)
-        draft.tell(EventKind.DRAIN, claim, reason.text)
-        self.drains.append(claim)
+        if joined and self._drain_slots <= 0:
+            return False
+        for claim in unit:
+            if claim.phase is Phase.RUNNING:
+                self._drain_slots -= 1
+                attempts = claim.attempts + 1
+                self.drains.append(
+                    draft.move(claim, Phase.DRAINING, reason=reason, attempts=attempts)
+                )
+                draft.tell(EventKind.DRAIN, claim, reason.text)
+            else:
+                draft.retire(claim, reason)
         return True
 
-    def _at_minimum(self, name: str) -> bool:
+    def _keep(self, unit: Unit, reason: Reason) -> None:
+        self._draft.kept |= {claim.id: reason for claim in unit}
+
+    def _let_go(self, unit: Unit, meanwhile: Reason) -> None:
+        """From here on the unit counts as gone, whenever it really leaves."""
+        self._keep(unit, meanwhile)
+        self._staying[unit[0].node_type] -= len(unit)
+        del self._open[unit[0].id]
+
+    def _over_own_limit(self, name: str) -> str:
         node_type = self._draft.config.worker_types.get(name)
-        return node_type is not None and self._counts[name] <= node_type.min_workers
+        if node_type is None:
+            return f"the type {name} is not in the config"
+        over = self._staying[name] > node_type.max_workers
+        return f"over max_workers: {node_type.max_workers} of {name}" if over else ""
 
-    def _idle_s(self, claim: Claim) -> float:
-        # Ray's idle clock can start before the node registers.
+    def _over_overall_limit(self, name: str) -> str:
+        config = self._draft.config
+        least = config.worker_types[name].min_workers if name in config.worker_types else 0
+        over = self._staying.total() > config.max_workers and self._staying[name] > least
+        return f"over the cluster's max_workers: {config.max_workers}" if over else ""
+
+    def _at_minimum(self, unit: Unit) -> bool:
+        node_type = self._draft.config.worker_types[unit[0].node_type]
+        # What is left of a replica after a refused drain is not worth keeping.
+        whole = len(unit) == node_type.hosts
+        return whole and self._staying[node_type.name] - len(unit) < node_type.min_workers
+
+    def _work_on(self, claim: Claim) -> Reason | None:
         node = self._draft.nodes.get(claim.id)
-        if node is None or node.status is not NodeStatus.IDLE:
-            return -1.0
-        return min(node.idle_s, self._draft.now - claim.joined_at)
+        if node is None or node.status is not NodeStatus.BUSY:
+            return None
+        return Reason(Why.BUSY, node.activity or "it has work", BUSY_ADVICE)
 
-    def _least_missed_first(self, claims: list[Claim]) -> list[Claim]:
-        return sorted(
-            claims, key=lambda c: (CHEAPEST_TO_LOSE[c.phase], -self._idle_s(c), -c.created_at)
-        )
+    def _idle_s(self, unit: Unit) -> float:
+        """Of the host that fell idle last. Negative if any is not idle."""
+        draft, idle_s = self._draft, float("inf")
+        for claim in unit:
+            node = draft.nodes.get(claim.id)
+            if node is None or node.status is not NodeStatus.IDLE:
+                return -1.0
+            # Ray's idle clock can start before the node registers.
+            idle_s = min(idle_s, node.idle_s, draft.now - claim.joined_at)
+        return idle_s
+
+    def _least_missed_first(self, units: Iterable[Unit]) -> list[Unit]:
+        def missed(unit: Unit) -> tuple[int, float, float]:
+            stage = max(CHEAPEST_TO_LOSE[claim.phase] for claim in unit)
+            return stage, -self._idle_s(unit), -unit[0].created_at
+
+        return sorted(units, key=missed)

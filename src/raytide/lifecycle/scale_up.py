@@ -1,6 +1,7 @@
 """Turns the planner's purchases into claims."""
 
 import re
+from collections import Counter
 
 from raytide.lifecycle.draft import Draft
 from raytide.model.claims import Claim, Phase
@@ -10,13 +11,18 @@ from raytide.model.reasons import Reason, Why
 from raytide.planning.problem import Purchase
 
 SHARES_SHOWN = 3
+REPLICA = Reason(Why.REPLICA, "for the other hosts of its replica")
 
 
 def open_claims(draft: Draft, purchases: tuple[Purchase, ...]) -> None:
+    opened, replicas = Counter[str](), dict[str, str]()
     for purchase in purchases:
         node_type = draft.config.worker_types[purchase.node_type]
-        reason = reason_for(purchase.shares) if purchase.shares else minimum_reason(node_type)
+        reason = reason_to_launch(node_type, purchase.shares)
         for _ in range(purchase.count):
+            if node_type.hosts > 1 and opened[node_type.name] % node_type.hosts == 0:
+                replicas[node_type.name] = draft.new_id("replica")
+            opened[node_type.name] += 1
             claim = Claim(
                 id=draft.new_id(_slug(node_type.name)),
                 node_type=node_type.name,
@@ -27,6 +33,7 @@ def open_claims(draft: Draft, purchases: tuple[Purchase, ...]) -> None:
                 price_per_hour=node_type.price_per_hour,
                 fingerprint=node_type.fingerprint,
                 shares=purchase.shares,
+                replica=replicas.get(node_type.name, ""),
             )
             draft.claims[claim.id] = claim
 
@@ -36,16 +43,23 @@ def _slug(name: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", name.lower())[:20].strip("-") or "worker"
 
 
+def reason_to_launch(node_type: NodeType, shares: tuple[Share, ...]) -> Reason:
+    if shares:
+        return reason_for(shares)
+    return minimum_reason(node_type) if node_type.min_workers else REPLICA
+
+
 def reason_for(shares: tuple[Share, ...]) -> Reason:
-    if groups := sorted({share.group for share in shares if share.purpose is Purpose.GROUP}):
-        more = f" and {len(groups) - 1} more" if len(groups) > 1 else ""
-        return Reason(Why.GROUP, f"for placement group {groups[0][:8]}{more}")
-    work = [share.demand for share in shares if share.purpose is Purpose.WORK]
-    if work:
-        shown = ", ".join(map(str, work[:SHARES_SHOWN]))
-        return Reason(Why.DEMAND, f"for {shown}{' and more' if len(work) > SHARES_SHOWN else ''}")
-    advice = "The request outlives its driver. Clear it with request_resources(num_cpus=0)."
-    return Reason(Why.FLOOR, "for request_resources", advice)
+    groups = sorted({share.group for share in shares if share.purpose is Purpose.GROUP})
+    floor = any(share.purpose is Purpose.FLOOR for share in shares)
+    parts = [f"placement group {group[:8]}" for group in groups] + ["request_resources"] * floor
+    parts += [str(share.demand) for share in shares if share.purpose is Purpose.WORK]
+    more = f" and {len(parts) - SHARES_SHOWN} more" if len(parts) > SHARES_SHOWN else ""
+    text = f"for {', '.join(parts[:SHARES_SHOWN])}{more}"
+    if floor and not groups:
+        advice = "That request outlives its driver. Clear it with request_resources(num_cpus=0)."
+        return Reason(Why.FLOOR, text, advice)
+    return Reason(Why.GROUP if groups else Why.DEMAND, text)
 
 
 def minimum_reason(node_type: NodeType) -> Reason:

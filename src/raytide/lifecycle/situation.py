@@ -2,15 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from raytide.lifecycle.draft import Draft
 from raytide.model.claims import PENDING, Claim, Phase
 from raytide.model.config import NodeType
-from raytide.model.demand import Demand, Purpose
+from raytide.model.demand import Demand, Purpose, Share
 from raytide.model.ray import NodeStatus, RayNode, RayState
 from raytide.model.reasons import Reason, Why
-from raytide.model.resources import Amounts
+from raytide.model.resources import Amounts, Labels, is_accelerated
 from raytide.model.text import plural
 from raytide.planning.problem import Offer, Problem, Supply
 
@@ -52,6 +52,7 @@ def situation(draft: Draft, ray: RayState, free: Mapping[str, Amounts]) -> Situa
         demands=ray.demands,
         groups=ray.groups,
         floor=ray.floor,
+        gpu_nodes=draft.config.policy.gpu_nodes_for_cpu_work,
     )
     return Situation(problem, [members for _, members in classes])
 
@@ -74,50 +75,68 @@ def _classes(
     draft: Draft, ray: RayState, claims: list[Claim], free: Mapping[str, Amounts]
 ) -> list[tuple[Supply, list[Claim]]]:
     """Nodes that look alike to the present demand, in the order in which to count on them."""
-    shapes = [demand.shape for demand in _all_demand(ray)]
-    names = {name for shape in shapes for name, _ in shape.resources}
-    keys = {c.key for shape in shapes for selector in shape.selectors for c in selector}
-    keys |= {layout.domain_label for group in ray.groups for layout in group.layouts}
-    waiting_groups = {group.id for group in ray.groups}
-
-    def relevant(amounts: Amounts) -> Amounts:
-        return tuple(pair for pair in amounts if pair[0] in names)
-
-    counts: Counter[tuple[tuple[int, bool, float], Supply]] = Counter()
-    members: dict[tuple[tuple[int, bool, float], Supply], list[Claim]] = {}
+    lens, types = _Lens(ray), draft.config.worker_types
+    counts = Counter(claim.node_type for claim in claims)
+    at_minimum = {name for name, kind in types.items() if counts[name] <= kind.min_workers}
+    classes: dict[tuple[tuple[int, float], Supply], list[Claim | None]] = {}
     for claim, node in _candidates(draft, ray, claims):
-        node_type = draft.config.worker_types.get(claim.node_type) if claim else None
+        node_type = types.get(claim.node_type) if claim else None
         shares = claim.shares if claim else ()
+        busy = claim is None or (node is not None and node.status is NodeStatus.BUSY)
+        kept = busy or (claim is not None and claim.node_type in at_minimum)
         if node:
-            kept = claim is None or node.status is NodeStatus.BUSY
-            total, available, labels = node.total, free.get(node.id, node.free), node.labels
-            stage, groups = int(not kept), tuple(g for g in node.groups if g in waiting_groups)
-            if node_type and not labels:
-                labels = node_type.ray_labels  # older heads report none
-            if kept:
+            # Older heads report no labels.
+            labels = node.labels or (node_type.ray_labels if node_type else ())
+            if busy:  # what it was bought for has had its chance
                 shares = tuple(share for share in shares if share.purpose is Purpose.FLOOR)
+            stage = 0 if kept else 1
+            supply = lens.supply(
+                node.total, free.get(node.id, node.free), labels, node, kept, shares
+            )
         elif claim and node_type:
-            kept, stage, groups = False, PENDING_RANK[claim.phase], ()
-            total, available, labels = node_type.amounts, node_type.amounts, node_type.ray_labels
+            stage, amounts = PENDING_RANK[claim.phase], node_type.amounts
+            supply = lens.supply(amounts, amounts, node_type.ray_labels, None, kept, shares)
         else:
             continue
-        labels = tuple(pair for pair in labels if pair[0] in keys)
-        supply = Supply(
-            1, relevant(total), relevant(available), labels, groups, bool(node), kept, shares
-        )
         # Count first on what stays anyway, then on what is nearest, then on what is cheapest.
-        optional = not (node_type and node_type.min_workers)
-        rank = (stage, optional, claim.price_per_hour) if claim and not kept else (0, False, 0.0)
-        counts[rank, supply] += 1
-        members.setdefault((rank, supply), []).extend([claim] if claim else [])
+        rank = (stage, claim.price_per_hour if claim and not kept else 0.0)
+        classes.setdefault((rank, supply), []).append(claim)
     return [
-        (_times(supply, counts[rank, supply]), members[rank, supply])
-        for rank, supply in sorted(counts, key=lambda key: key[0])
+        (replace(supply, count=len(members)), [claim for claim in members if claim])
+        for (_, supply), members in sorted(classes.items(), key=lambda entry: entry[0][0])
     ]
 
 
-def _times(s: Supply, count: int) -> Supply:
-    return Supply(count, s.total, s.free, s.labels, s.groups, s.arrived, s.kept, s.shares)
+class _Lens:
+    """Shows of a node only what some request asks about, so that more nodes look alike."""
+
+    def __init__(self, ray: RayState) -> None:
+        shapes = [demand.shape for demand in _all_demand(ray)]
+        self._names = {name for shape in shapes for name, _ in shape.resources}
+        self._keys = {c.key for shape in shapes for selector in shape.selectors for c in selector}
+        self._keys |= {layout.domain_label for group in ray.groups for layout in group.layouts}
+        self._groups = {group.id for group in ray.groups}
+
+    def supply(
+        self,
+        total: Amounts,
+        free: Amounts,
+        labels: Labels,
+        node: RayNode | None,
+        kept: bool,
+        shares: tuple[Share, ...],
+    ) -> Supply:
+        return Supply(
+            count=1,
+            total=tuple(pair for pair in total if pair[0] in self._names),
+            free=tuple(pair for pair in free if pair[0] in self._names),
+            labels=tuple(pair for pair in labels if pair[0] in self._keys),
+            groups=tuple(group for group in node.groups if group in self._groups) if node else (),
+            arrived=node is not None,
+            kept=kept,
+            shares=shares,
+            has_gpu=node is None and is_accelerated(total),
+        )
 
 
 def _candidates(

@@ -44,6 +44,7 @@ class Claim:
     fingerprint: str = ""
     # What it was bought for. Planning starts from this, so that it never buys the same twice.
     shares: tuple[Share, ...] = ()
+    replica: str = ""  # shared by the hosts that launch and leave together
     batch: str = ""
     machine_id: str = ""
     node_id: str = ""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from hashlib import sha256
 from typing import Any
 
@@ -9,6 +10,19 @@ from raytide.model.resources import Amounts, Labels, quantities
 
 NODE_GROUP_LABEL = "ray.io/node-group"
 PROVIDER_ENTRY_POINTS = "raytide.providers"
+
+
+class GpuNodes(StrEnum):
+    """Whether a node with an accelerator may be launched for work that needs none."""
+
+    LAST_RESORT = "last_resort"
+    NEVER = "never"
+    ALLOW = "allow"
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    gpu_nodes_for_cpu_work: GpuNodes = GpuNodes.LAST_RESORT
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +36,7 @@ class NodeType:
     max_workers: int = 0
     idle_timeout_s: float = 300.0
     priority: int = 0
+    hosts: int = 1  # workers that launch and leave together, as one replica
     node_config: Mapping[str, Any] = field(default_factory=dict, hash=False)
     # A hash of what a machine is launched with. Limits and prices are no part of it.
     fingerprint: str = ""
@@ -45,6 +60,7 @@ class ClusterConfig:
     provider: str = "process"
     provider_settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
     upscaling_speed: float | None = None
+    policy: Policy = Policy()
     source: str = field(default="", compare=False)  # the file's absolute path
     content: bytes = field(default=b"", compare=False, repr=False)  # the file as it was read
     warnings: tuple[str, ...] = field(default=(), compare=False)

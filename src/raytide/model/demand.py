@@ -1,6 +1,7 @@
 """What waits for resources. Demand is always a shape and a count, never a list of requests."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -47,6 +48,14 @@ class Demand:
 
     def __str__(self) -> str:
         return f"{self.count:,} × {self.shape}"
+
+
+def merged(demands: Iterable[Demand]) -> tuple[Demand, ...]:
+    """One entry for each shape, in an order that does not depend on the order given."""
+    counts: Counter[Shape] = Counter()
+    for demand in demands:
+        counts[demand.shape] += demand.count
+    return tuple(Demand(shape, count) for shape, count in sorted(counts.items()) if count > 0)
 
 
 class Strategy(StrEnum):

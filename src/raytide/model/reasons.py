@@ -10,6 +10,7 @@ class Why(StrEnum):
     ON_ITS_WAY = "on_its_way"
     AT_LIMIT = "at_limit"
     NODES_BUSY = "nodes_busy"
+    GPU_RESERVED = "gpu_reserved"
     NO_TYPE_FITS = "no_type_fits"
 
     # A type is set aside, and so requests wait and claims end.
@@ -23,6 +24,7 @@ class Why(StrEnum):
     FLOOR = "floor"
     MINIMUM = "minimum"
     BUSY = "busy"
+    REPLICA = "replica"
     IDLE_TIMEOUT = "idle_timeout"
     DRAIN_REFUSED = "drain_refused"
     ADOPTED = "adopted"
@@ -35,6 +37,8 @@ class Why(StrEnum):
     OVER_LIMIT = "over_limit"
     DRIFT = "drift"
     DIED = "died"
+    BROKEN_REPLICA = "broken_replica"
+    MAKING_ROOM = "making_room"
     TEARDOWN = "teardown"
 
 

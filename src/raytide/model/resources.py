@@ -10,6 +10,9 @@ TOO_MUCH = 2 * MAX_QUANTITY * UNIT
 
 CPU = "CPU"
 GPU = "GPU"
+ACCELERATORS = (GPU, "TPU", "neuron_cores")
+# Every node has one of each of these without reporting it. Serve caps replicas a node with them.
+IMPLICIT_PREFIX = "node:__internal_implicit_resource_"
 BYTE_RESOURCES = ("memory", "object_store_memory")
 
 # Sorted pairs without zeros, so that equal things compare and hash alike.
@@ -28,6 +31,10 @@ def quantities(of: Amounts) -> dict[str, float]:
 
 def amount_of(of: Amounts, name: str) -> int:
     return next((n for key, n in of if key == name), 0)
+
+
+def is_accelerated(of: Amounts) -> bool:
+    return any(name in ACCELERATORS for name, _ in of)
 
 
 def describe_amount(name: str, amount: int) -> str:

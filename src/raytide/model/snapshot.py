@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from raytide.model.claims import Backoff, Batch, Claim
 from raytide.model.config import ClusterConfig
+from raytide.model.demand import Shape
 from raytide.model.ledger import Ledger
 from raytide.model.provider import LaunchResult, Machine
 from raytide.model.ray import RayState
@@ -31,6 +32,8 @@ class Memory:
     # By Ray node: what was free at the last reading, and before each recent drop (and until when).
     free: Mapping[str, Amounts] = field(default_factory=dict)
     recently_free: Mapping[str, tuple[tuple[float, Amounts], ...]] = field(default_factory=dict)
+    changed_at: Mapping[str, float] = field(default_factory=dict)  # of the nodes that did lately
+    pending_since: tuple[tuple[Shape, float], ...] = ()  # of the shapes that ask for a GPU
     unneeded_since: Mapping[str, float] = field(default_factory=dict)
 
 

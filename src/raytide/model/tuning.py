@@ -23,6 +23,7 @@ class Tuning:
     max_launch_batch: int = 50
     max_launch_calls: int = 12
     max_launch_calls_per_type: int = 4  # a type whose calls hang must leave slots for the rest
+    max_starting: int | None = None  # machines that may be launching or starting at once
     max_terminate_batch: int = 50
     max_terminate_calls: int = 12
     max_drains: int = 100

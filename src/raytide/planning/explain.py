@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from raytide.model.config import GpuNodes
 from raytide.model.demand import selects
 from raytide.model.reasons import Reason, Why
 from raytide.model.resources import describe_amount
@@ -22,6 +23,13 @@ def why_unplaced(
         return Reason(Why.NO_TYPE_FITS, text, f"Give those types the label {domain_label}.")
     if domain is not None:
         fits &= domain[: space.types]
+    reserved = space.problem.gpu_nodes is GpuNodes.NEVER and not space.needs_gpu[options].any()
+    if reserved and fits.any():
+        fits &= ~space.has_gpu
+        if not fits.any():
+            text = "only types with an accelerator fit it, and it asks for none"
+            advice = "Add a type without one, or set policy.gpu_nodes_for_cpu_work: last_resort."
+            return Reason(Why.GPU_RESERVED, text, advice)
     if fits.any():
         return _why_not_launched(rack, np.flatnonzero(fits)[np.argsort(space.cost[fits])].tolist())
     if any(_fits_a_present_node(space, item) for item in options):
@@ -35,7 +43,7 @@ def _why_not_launched(rack: Rack, types: list[int]) -> Reason:
     offers = [problem.offers[kind] for kind in types]
     if held_back := next((offer.held_back for offer in offers if offer.held_back), None):
         return held_back
-    if (rack.type_room[types] > 0).any():
+    if (rack.type_room[types] >= rack.space.hosts[types]).any():
         text = f"it needs more workers than the cluster's max_workers: {problem.max_workers}"
         return Reason(Why.AT_LIMIT, text, "Raise max_workers, or wait for running work to end.")
     limits = [f"{o.node_type.name} ({o.node_type.max_workers})" for o in offers[:TYPES_SHOWN]]

@@ -1,48 +1,94 @@
-"""Fills one empty node of each type with the most valuable mix that a greedy pass finds."""
+"""Fills many empty nodes at once, one item at a time."""
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from raytide.planning import gpus
-from raytide.planning.space import UNBOUNDED, Floats, Ints, Mask, Space
+from raytide.planning.market import Market, Patterns
+from raytide.planning.space import UNBOUNDED, Ints, Mask
+
+Scores = npt.NDArray[np.floating[Any]]
 
 
-def fill(space: Space, types: Ints, left: Ints, value: Floats, leads: Mask) -> Ints:
-    """A pattern for each of `types`: the copies of each item, at most `left`.
+class Filling:
+    """A node of each of `types`. Its arrays cover only `items`, those of which some are left."""
 
-    `leads` says, by type and item, whether the item is grounds for buying that type.
-    """
-    items = np.flatnonzero((left > 0) & (value > 0))
-    need, worth, apart = space.need[items], value[items], space.apart[items]
-    columns = np.flatnonzero(need.any(axis=0))
-    free = space.total[types]
-    stock = np.minimum(space.fit[types][:, items], left[items])
-    devices = gpus.devices_of(free[:, 0], space.gpu_width)
-    chosen = np.zeros_like(stock)
-    rows, weights = np.arange(len(types)), need.T.astype(np.float64)
-    open_ = (stock > 0) & leads[types][:, items]
-    while open_.any():
-        active = np.asarray(open_.any(axis=1))
-        # Weighing by what is still free steers each pick to the resources that are left over.
-        weight = (1.0 / np.maximum(free, 1)) @ weights + 1e-12
-        pick = np.where(open_, worth / weight, -1.0).argmax(axis=1)
-        asked, available = need[pick], stock[rows, pick]
-        most = np.where(asked > 0, free // np.maximum(asked, 1), UNBOUNDED).min(axis=1)
-        if space.gpu_width:
-            ask = np.maximum(asked[:, 0], 1)
-            most = np.where(asked[:, 0] > 0, np.minimum(most, gpus.copies(devices, ask)), most)
-        # Half at a time leaves room for an item that complements this one.
-        copies = np.minimum((most + 1) // 2, available) * active
-        chosen[rows, pick] += copies
-        stock[rows, pick] -= copies
-        free = free - copies[:, None] * asked
-        if space.apart_groups:
-            stock[(apart == apart[pick][:, None]) & (apart >= 0)] = 0
-        open_ = (stock > 0) & active[:, None]
-        for column in columns:
-            open_ &= need[:, column] <= free[:, column, None]
-        if space.gpu_width:
-            devices = gpus.after_taking(devices, ask, copies * (asked[:, 0] > 0))
-            open_ &= need[:, 0] <= gpus.largest_ask(devices)[:, None]
-    patterns = np.zeros((len(types), len(left)), dtype=np.int64)
-    patterns[:, items] = chosen
-    return patterns
+    def __init__(self, market: Market, types: Ints, left: Ints) -> None:
+        self.items = np.flatnonzero(left)
+        self.need, self.free = market.need[self.items], market.capacity[types]
+        self._types, self._size = types, len(left)
+        self._apart, self._leads = market.apart[self.items], market.leads[:, self.items][types]
+        self._has_apart = bool((self._apart >= 0).any())
+        self._has_shares = bool(market.gpu_width and self.need[:, 0].any())
+        self._columns = [
+            (column, levels, levels.searchsorted(need).astype(np.int16))
+            for column, need in enumerate(self.need.T)
+            if (levels := np.sort(need))[-1]
+        ]
+        self._divisor = np.maximum(self.need, 1)
+        self._devices = gpus.devices_of(self.free[:, 0], market.gpu_width)
+        self._limit = np.minimum(market.fit[:, self.items], left[self.items])
+        self._in_stock = (self._limit > 0)[types]
+        self._chosen = np.zeros(self._in_stock.shape, dtype=np.int64)
+
+    def preload(self, copies: Ints) -> None:
+        """Start the first nodes from parts of patterns that fitted them."""
+        first = slice(len(copies))
+        if self._has_shares:
+            self._devices[first], copies = gpus.load(self._devices[first], self.need[:, 0], copies)
+        self._chosen[first] = copies
+        self._in_stock[first] = copies < self._limit[self._types[first]]
+        self.free[first] -= copies @ self.need
+        if self._has_apart:
+            rivals = (self._apart == self._apart[:, None]) & (self._apart >= 0)
+            self._in_stock[first] &= (copies > 0).astype(np.float32) @ rivals.astype(
+                np.float32
+            ) == 0
+
+    def run(self, score: Callable[[Ints], Scores], amount: Callable[[Ints], Ints]) -> Patterns:
+        """Add the item with the top score until none fits, starting with one that leads.
+
+        `score` is given the nodes that still have room. `amount` says how many copies to add,
+        and at least one, given how many would fit.
+        """
+        rows = np.arange(len(self._types))
+        led = np.asarray(((self._chosen > 0) & self._leads).any(axis=1))
+        open_ = self._fitting(rows) & (self._leads | led[:, None])
+        while (active := np.asarray(open_.any(axis=1))).any():
+            rows = rows[active]
+            self._add(rows, np.where(open_[active], score(rows), -1).argmax(axis=1), amount)
+            led[rows] = True
+            open_ = self._fitting(rows)
+        copies = np.zeros((len(self._types), self._size), dtype=np.int64)
+        copies[:, self.items] = self._chosen * led[:, None]
+        return Patterns(self._types, copies)
+
+    def _fitting(self, rows: Ints) -> Mask:
+        fitting, free = self._in_stock[rows], self.free[rows]
+        if self._has_shares:
+            free[:, 0] = gpus.largest_ask(self._devices[rows])
+        for column, levels, rank in self._columns:
+            # Small ranks compare several times faster than the amounts that they stand for.
+            fitting &= (
+                rank < levels.searchsorted(free[:, column], "right").astype(np.int16)[:, None]
+            )
+        return fitting
+
+    def _add(self, rows: Ints, pick: Ints, amount: Callable[[Ints], Ints]) -> None:
+        asked, divisor, free = self.need[pick], self._divisor[pick], self.free[rows]
+        most = np.where(asked > 0, free // divisor, UNBOUNDED).min(axis=1)
+        if self._has_shares:
+            devices, ask, on_gpu = self._devices[rows], divisor[:, 0], asked[:, 0] > 0
+            most = np.where(on_gpu, np.minimum(most, gpus.copies(devices, ask)), most)
+        stock = self._limit[self._types[rows], pick] - self._chosen[rows, pick]
+        copies = np.minimum(amount(most), stock)
+        self._chosen[rows, pick] += copies
+        self._in_stock[rows, pick] = copies < stock
+        self.free[rows] = free - copies[:, None] * asked
+        if self._has_shares:
+            self._devices[rows] = gpus.after_taking(devices, ask, copies * on_gpu)
+        if self._has_apart:
+            self._in_stock[rows] &= (self._apart != self._apart[pick][:, None]) | (self._apart < 0)

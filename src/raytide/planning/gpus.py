@@ -37,3 +37,22 @@ def after_taking(devices: Ints, ask: Ints, count: Ints) -> Ints:
     earlier = np.cumsum(slots, axis=1) - slots
     after: Ints = devices - np.minimum(np.maximum(wanted - earlier, 0), slots) * piece
     return after
+
+
+def load(devices: Ints, asks: Ints, patterns: Ints) -> tuple[Ints, Ints]:
+    """Put each node's pattern on its GPUs, largest ask first.
+
+    Returns what is then free, and the patterns less the copies for which that left no room.
+    """
+    patterns, rows = patterns.copy(), np.arange(len(patterns))
+    order = np.argsort(-asks, kind="stable")
+    waiting = (patterns * (asks > 0))[:, order] > 0
+    while waiting.any():
+        turn = waiting.argmax(axis=1)
+        item, active = order[turn], waiting[rows, turn]
+        ask = np.maximum(asks[item], 1)
+        count = np.minimum(patterns[rows, item], copies(devices, ask)) * active
+        patterns[rows[active], item[active]] = count[active]
+        devices = after_taking(devices, ask, count)
+        waiting[rows, turn] = False
+    return devices, patterns

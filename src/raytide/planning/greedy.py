@@ -1,78 +1,82 @@
-"""Buys the node with the best value for money, as often as its pattern repeats, and goes on."""
+"""Buys the pattern with the best value for money, as often as it repeats, and goes on."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 
-from raytide.planning.fill import fill
-from raytide.planning.rack import Rack
-from raytide.planning.space import Floats, Ints, Mask, Space
+from raytide.planning import gpus
+from raytide.planning.market import Market, Order, Patterns, on_cheapest_types
+from raytide.planning.patterns import Random, propose
+from raytide.planning.space import Floats, Ints
+
+BATCH = 32
+# New patterns are sought once the best known one is this much worse than when last sought.
+STALE_BELOW = 0.9
+
+Step = tuple[int, int, Ints]  # type, count, copies
 
 
-@dataclass(frozen=True, slots=True)
-class Order:
-    """Nodes to buy: `counts` of `types`, each holding its row of `patterns`."""
+def buy_greedily(market: Market) -> Order:
+    def attempt(cost: Floats) -> Order:
+        nothing = Patterns.none(len(market.wanted))
+        order = greedy(replace(market, cost=cost), nothing, np.random.default_rng(0))
+        return on_cheapest_types(order, market, market.cost)
 
-    types: Ints
-    counts: Ints
-    patterns: Ints
-
-    def rank(self, space: Space) -> tuple[float, float]:
-        """Lower is better: the work placed comes before the price."""
-        placed = float((self.counts @ self.patterns) @ space.value)
-        return -placed, float(space.cost[self.types] @ self.counts)
-
-
-Step = tuple[int, int, Ints]  # type, count, pattern
-
-
-def order_of(steps: list[Step], items: int) -> Order:
-    return Order(
-        np.array([step[0] for step in steps], dtype=np.int64),
-        np.array([step[1] for step in steps], dtype=np.int64),
-        np.array([step[2] for step in steps], dtype=np.int64).reshape(len(steps), items),
-    )
-
-
-def buy_greedily(rack: Rack, left: Ints, leads: Mask) -> Order:
-    space = rack.space
-    order = _greedy(rack, left, leads, space.cost)
-    if order.counts.sum() == rack.overall_room and (order.counts @ order.patterns < left).any():
+    order = attempt(market.cost)
+    if order.counts.sum() == market.overall_room and (order.placed < market.wanted).any():
         # Nodes are scarcer than money here, so value for each node is what counts.
-        roomy = _greedy(rack, left, leads, space.cost + 100 * space.cost.max())
-        return min(order, roomy, key=lambda o: o.rank(space))
+        roomy = attempt(market.cost + 100 * market.cost.max())
+        return max(order, roomy, key=lambda o: float(o.placed @ market.value))
     return order
 
 
-def _greedy(rack: Rack, left: Ints, leads: Mask, cost: Floats) -> Order:
-    space, left = rack.space, left * leads.any(axis=0)
-    room, overall = rack.type_room.copy(), rack.overall_room
-    types = np.flatnonzero((room > 0) & (leads & (left > 0)).any(axis=1))
-    patterns = fill(space, types, left, space.value, leads)
+def greedy(market: Market, pool: Patterns, random: Random) -> Order:
+    """`pool` has good patterns to start from."""
+    market = replace(market, room=market.room.copy())
+    left, overall, cost = market.wanted, market.overall_room, market.cost
     steps: list[Step] = []
-    spent, finish = 0.0, (np.inf, steps)
-    while overall and len(types):
-        worth = patterns @ space.value
-        if not worth.any():
-            break
+    spent, bar, finish = 0.0, np.inf, (np.inf, steps)
+    while overall and len(types := market.types_for(left)):
+        pool = Patterns(pool.types, np.minimum(pool.copies, left))
+        led = ((pool.copies > 0) & market.leads[pool.types]).any(axis=1)
+        pool = pool[led & (market.room[pool.types] > 0)]
+        merit = pool.copies @ market.value / cost[pool.types]
+        if merit.max(initial=0) < bar * STALE_BELOW:
+            parents = pool[np.argsort(-merit, kind="stable")[:BATCH]]
+            fresh = np.resize(types, max(len(types), BATCH))
+            pool += propose(market, left, market.value, fresh, parents, random)
+            merit = pool.copies @ market.value / cost[pool.types]
+            bar = merit.max()
         # One larger node for all the rest can beat several of the best value.
-        if len(enough := np.flatnonzero((patterns == left).all(axis=1))):
-            k = enough[space.cost[types[enough]].argmin()]
-            if spent + space.cost[types[k]] < finish[0]:
-                finish = (spent + space.cost[types[k]], [*steps, (types[k], 1, patterns[k].copy())])
-        best = int((worth / cost[types]).argmax())
-        kind, pattern = types[best], patterns[best].copy()
-        repeats = int((left[pattern > 0] // pattern[pattern > 0]).min())
+        last = _one_for_all(market, types, left)
+        if last is not None and spent + cost[last] < finish[0]:
+            finish = (spent + cost[last], [*steps, (last, 1, left)])
+        kind, copies = pool.types[merit.argmax()], pool.copies[merit.argmax()]
+        repeats = int((left[copies > 0] // copies[copies > 0]).min())
         # Near the end, go in smaller steps so that such a finish is not passed over.
-        count = min(repeats - 8 if repeats > 16 else (repeats + 1) // 2, room[kind], overall)
-        steps.append((kind, count, pattern))
-        spent += count * space.cost[kind]
-        left = left - count * pattern
-        room[kind] -= count
-        overall -= count
-        types, patterns = types[room[types] > 0], patterns[room[types] > 0]
-        stale = (patterns > left).any(axis=1)
-        if stale.any():
-            patterns[stale] = fill(space, types[stale], left, space.value, leads)
-    finished_dearer = np.isfinite(finish[0]) and (left.any() or finish[0] < spent)
-    return order_of(finish[1] if finished_dearer else steps, len(left))
+        count = min(repeats - 8 if repeats > 16 else (repeats + 1) // 2, market.room[kind], overall)
+        steps.append((kind, count, copies))
+        spent, left, overall = spent + count * cost[kind], left - count * copies, overall - count
+        market.room[kind] -= count
+        if spent >= finish[0]:
+            break
+    if np.isfinite(finish[0]) and (left.any() or finish[0] <= spent):
+        steps = finish[1]
+    kinds, counts, rows = ([step[k] for step in steps] for k in range(3))
+    table = np.array(rows, dtype=np.int64).reshape(len(steps), len(left))
+    return Order(Patterns(np.array(kinds, dtype=np.int64), table), np.array(counts, dtype=np.int64))
+
+
+def _one_for_all(market: Market, types: Ints, left: Ints) -> int | None:
+    """The cheapest type of which one node holds all that is left."""
+    types = types[(market.capacity[types] >= left.astype(np.float64) @ market.need).all(axis=1)]
+    apart = market.apart[(left > 0) & (market.apart >= 0)]
+    if not len(types) or len(set(apart.tolist())) < len(apart):
+        return None
+    types = types[(market.fit[types] >= left).all(axis=1)]
+    types = types[(market.capacity[types] >= left @ market.need).all(axis=1)]  # now exactly
+    if market.gpu_width:
+        devices = gpus.devices_of(market.capacity[types, 0], market.gpu_width)
+        _, held = gpus.load(devices, market.need[:, 0], np.tile(left, (len(types), 1)))
+        types = types[(held == left).all(axis=1)]
+    return int(types[market.cost[types].argmin()]) if len(types) else None

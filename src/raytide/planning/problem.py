@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from raytide.model.config import NodeType
+from raytide.model.config import GpuNodes, NodeType
 from raytide.model.demand import Demand, Group, Share
 from raytide.model.plan import Waiting
 from raytide.model.reasons import Reason
@@ -21,6 +21,7 @@ class Supply:
     arrived: bool = True
     kept: bool = True  # it stays whether or not the plan uses it
     shares: tuple[Share, ...] = ()  # what each was bought for
+    has_gpu: bool = False  # or another accelerator; it matters only until the node arrives
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,7 @@ class Problem:
     demands: tuple[Demand, ...] = ()
     groups: tuple[Group, ...] = ()
     floor: tuple[Demand, ...] = ()
+    gpu_nodes: GpuNodes = GpuNodes.LAST_RESORT
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +59,17 @@ class Use:
 
 
 @dataclass(frozen=True, slots=True)
+class Squeeze:
+    """A request fits no node of the cluster, and only the overall limit keeps its nodes out."""
+
+    places: int  # how many workers have to leave
+    spared: frozenset[int]  # the supply that is counted on for something more important
+
+
+@dataclass(frozen=True, slots=True)
 class Solution:
     purchases: tuple[Purchase, ...] = ()
     uses: tuple[Use, ...] = ()
     waiting: tuple[Waiting, ...] = ()
+    squeeze: Squeeze | None = None
+    fallback: str = ""  # why this is the greedy plan, if it is

@@ -36,7 +36,8 @@ class Rack:
 
     @property
     def room(self) -> Ints:
-        return np.minimum(self.type_room, self.overall_room)
+        """By type: the nodes that may still be bought, in whole replicas."""
+        return np.minimum(self.type_room, self.overall_room) // self.space.hosts * self.space.hosts
 
     @property
     def cost(self) -> float:
@@ -61,32 +62,33 @@ class Rack:
         self._take(item, copies)
         return min(wanted, int(running[-1]))
 
-    def buy(self, types: Ints, counts: Ints, patterns: Ints) -> Ints:
-        """Add nodes that each hold their row of `patterns`. Returns the copies placed, by item."""
-        space, first = self.space, len(self.source)
+    def buy(self, types: Ints, counts: Ints, copies: Ints, items: Ints) -> Ints:
+        """Add nodes that each hold their row of `copies` of `items`. Returns what is placed."""
+        space, need, apart = self.space, self.space.need[items], self.space.apart[items]
         np.subtract.at(self.type_room, types, counts)
         self.overall_room -= int(counts.sum())
         devices = gpus.devices_of(space.total[types, 0], space.gpu_width)
-        patterns = patterns.copy()
         if space.gpu_width:
-            held = np.flatnonzero(patterns.any(axis=0) & (space.need[:, 0] > 0))
-            for item in held[np.argsort(-space.need[held, 0], kind="stable")]:
-                ask = np.full(len(types), space.need[item, 0])
-                patterns[:, item] = np.minimum(patterns[:, item], gpus.copies(devices, ask))
-                devices = gpus.after_taking(devices, ask, patterns[:, item])
+            devices, copies = gpus.load(devices, need[:, 0], copies)
+        barred = np.zeros((len(types), len(space.apart_groups)), dtype=np.bool_)
+        rows, columns = np.nonzero(copies * (apart >= 0))
+        barred[rows, apart[columns]] = True
         self.source = np.concatenate([self.source, types])
         self.count = np.concatenate([self.count, counts])
-        self.free = np.concatenate([self.free, space.total[types] - patterns @ space.need])
+        self.free = np.concatenate([self.free, space.total[types] - copies @ need])
         self.devices = np.concatenate([self.devices, devices])
-        unbarred = np.zeros((len(types), len(space.apart_groups)), dtype=np.bool_)
-        self.barred = np.concatenate([self.barred, unbarred])
-        for row, pattern in enumerate(patterns, first):
-            held = np.flatnonzero(pattern)
-            self.loads.append(tuple(zip(held.tolist(), pattern[held].tolist(), strict=True)))
-            apart = space.apart[held]
-            self.barred[row, apart[apart >= 0]] = True
-        placed: Ints = counts @ patterns
+        self.barred = np.concatenate([self.barred, barred])
+        for row in copies:
+            self.loads.append(
+                tuple(zip(items[row > 0].tolist(), row[row > 0].tolist(), strict=True))
+            )
+        placed: Ints = counts @ copies
         return placed
+
+    def buy_empty(self, kind: int, count: int) -> None:
+        if count:
+            nothing = np.zeros((1, 0), dtype=np.int64)
+            self.buy(np.array([kind]), np.array([count]), nothing, nothing[0])
 
     def vacate(self) -> None:
         """Count every node as empty, with those that stay anyway first. Floors are met this way."""

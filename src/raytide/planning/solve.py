@@ -2,16 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from raytide.model.demand import Demand, Purpose, Share
 from raytide.model.plan import Waiting
 from raytide.model.reasons import Reason, Why
 from raytide.planning.explain import why_unplaced
+from raytide.planning.fairness import pack_fairly
 from raytide.planning.greedy import buy_greedily
+from raytide.planning.linear import buy
+from raytide.planning.master import UnsolvedError
 from raytide.planning.packing import Packing
 from raytide.planning.problem import Problem, Purchase, Solution, Use
 from raytide.planning.rack import Load
+from raytide.planning.shopping import Buyer
 from raytide.planning.space import Space
+from raytide.planning.verify import InvalidPlanError, verify
 
 BEING_PLACED = Reason(Why.BEING_PLACED, "it fits on a running node, where Ray should place it")
 
@@ -20,9 +26,18 @@ def solve(problem: Problem) -> Solution:
     wanted = problem.demands or problem.groups or problem.floor
     if not wanted and not any(offer.shortfall for offer in problem.offers):
         return Solution()
-    packing = Packing(Space(problem), buy_greedily)
-    packing.place_all()
-    return _solution(packing)
+    space = Space(problem)
+    try:
+        return _verified(space, buy)
+    except (InvalidPlanError, UnsolvedError) as fault:
+        return replace(_verified(space, buy_greedily), fallback=repr(fault))
+
+
+def _verified(space: Space, buyer: Buyer) -> Solution:
+    packing, squeeze = pack_fairly(space, buyer)
+    solution = replace(_solution(packing), squeeze=squeeze)
+    verify(space.problem, solution)
+    return solution
 
 
 def _solution(packing: Packing) -> Solution:

@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from raytide.model.demand import Selector, selects
-from raytide.model.resources import GPU, UNIT, Amounts, Labels
+from raytide.model.resources import GPU, IMPLICIT_PREFIX, UNIT, Amounts, Labels, is_accelerated
 from raytide.planning.items import itemise
 from raytide.planning.problem import Problem
 
@@ -14,8 +14,6 @@ Ints = npt.NDArray[np.int64]
 Floats = npt.NDArray[np.float64]
 Mask = npt.NDArray[np.bool_]
 
-# Every node has one of each of these without reporting it. Serve caps replicas a node with them.
-IMPLICIT_PREFIX = "node:__internal_implicit_resource_"
 # Stands for "any number" where a request needs nothing. Sums of it stay within 64 bits.
 UNBOUNDED = 2**40
 # Each node costs this much more than its price, as a share of the lowest price. It settles ties.
@@ -40,12 +38,25 @@ class Space:
         capacity = [t.amounts for t in types]
         self.total = self._matrix(capacity + [s.total for s in problem.supply], implicit=UNIT)
         self.free = self._matrix(capacity + [s.free for s in problem.supply], implicit=UNIT)
+        for column, name in enumerate(self.names):
+            if name.startswith(IMPLICIT_PREFIX):  # where it is reported, none free is left out
+                used_up = [
+                    name in dict(s.total).keys() - dict(s.free).keys() for s in problem.supply
+                ]
+                self.free[self.types :, column] *= np.logical_not(used_up)
         self.labels = [t.ray_labels for t in types] + [s.labels for s in problem.supply]
         self._label_class, self._selected = _selection(self.labels, [i.selector for i in items])
         # Devices are tracked only where some request takes part of one.
         has_shares = bool((self.need[:, 0] % UNIT).any())
         self.gpu_width = -(-int(self.total[:, 0].max(initial=0)) // UNIT) if has_shares else 0
 
+        self.needs_gpu = np.array([is_accelerated(item.need) for item in items], dtype=np.bool_)
+        self.has_gpu = np.array([is_accelerated(t.amounts) for t in types], dtype=np.bool_)
+        # By source: GPU nodes that will be cancelled unless the plan counts on them.
+        self.dispensable_gpu = np.array(
+            [False] * self.types + [s.has_gpu and not (s.arrived or s.kept) for s in problem.supply]
+        )
+        self.hosts = np.array([t.hosts for t in types], dtype=np.int64)
         self.price = np.array([t.price_per_hour for t in types], dtype=np.float64)
         self.cost = self._cost([t.priority for t in types])
         self.fit = self._fit()

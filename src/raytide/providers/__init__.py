@@ -34,6 +34,7 @@ def tuning_for(config: ClusterConfig, provider: Provider) -> Tuning:
     return replace(
         tuning,
         listing_lag_s=getattr(provider, "listing_lag_s", tuning.listing_lag_s),
+        max_starting=getattr(provider, "max_starting", None),
         start_timeout_s=settings.get("start_timeout_s") or tuning.start_timeout_s,
         max_launch_calls=1 if settings.get("foreground_node_launch") else tuning.max_launch_calls,
     )

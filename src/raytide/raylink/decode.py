@@ -4,11 +4,19 @@ The installed Ray supplies the message classes, and older ones lack some fields.
 """
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from raytide.model.demand import Constraint, Demand, Group, Layout, Selector, Shape, Strategy
+from raytide.model.demand import (
+    Constraint,
+    Demand,
+    Group,
+    Layout,
+    Selector,
+    Shape,
+    Strategy,
+    merged,
+)
 from raytide.model.ray import NodeStatus, RayNode, RayState
 from raytide.model.resources import amounts
 
@@ -86,11 +94,9 @@ def _demand(counted: Any) -> Demand:
 
 
 def _merged(demands: Iterable[Demand]) -> tuple[Demand, ...]:
-    counts: Counter[Shape] = Counter()
-    for demand in demands:
-        if not any(GROUP_RESOURCE.search(name) for name, _ in demand.shape.resources):
-            counts[demand.shape] += demand.count
-    return tuple(Demand(shape, count) for shape, count in sorted(counts.items()) if count > 0)
+    return merged(
+        d for d in demands if not any(GROUP_RESOURCE.search(name) for name, _ in d.shape.resources)
+    )
 
 
 def _group(gang: Any) -> Group:

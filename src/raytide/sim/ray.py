@@ -73,6 +73,11 @@ class SimRay:
             node.silent = True
             self._timeline.after(DEATH_NOTICED_AFTER_S, lambda: self._bury(node))
 
+    def cordon(self, node: Node) -> None:
+        """The node takes no more work, and dies when the work that it has is done."""
+        node.draining = True
+        self._touch(node)
+
     def restart_head(self) -> None:
         """The workers do not rejoin. Their work is submitted again."""
         nodes = list(self.scheduler.nodes.values())

@@ -2,9 +2,9 @@
 
 import contextlib
 import json
+import os
 import shutil
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -17,7 +17,6 @@ from raytide.providers.process import raystart
 
 # Before this, workers share the head's directory, and two that start together pick one socket.
 OWN_TEMP_DIR_SINCE = (2, 55)
-SERIAL_START_WAIT_S = 45.0
 ENDED_KEPT = 200
 
 
@@ -28,7 +27,10 @@ class ProcessProvider:
         self._context = context
         self._dir = Path(context.state_dir)
         self._lock = threading.Lock()
-        self._one_at_a_time = raystart.ray_release() < OWN_TEMP_DIR_SINCE
+        # A raylet gives its agents 15 s to start, which they miss if too many share the cores.
+        self.max_starting = max(2, len(os.sched_getaffinity(0)))
+        if raystart.ray_release() < OWN_TEMP_DIR_SINCE:
+            self.max_starting = 1
 
     def launch(self, request: LaunchRequest) -> Mapping[str, LaunchResult]:
         return {claim_id: self._launch(request, claim_id) for claim_id in request.claim_ids}
@@ -58,8 +60,6 @@ class ProcessProvider:
     def _launch(self, request: LaunchRequest, name: str) -> LaunchResult:
         with self._lock:
             if not self._file(name, "json").exists() and not self._file(name, "ended").exists():
-                if self._one_at_a_time:
-                    self._await_earlier_starts()
                 try:
                     self._spawn(request, name)
                 except OSError as error:
@@ -84,14 +84,6 @@ class ProcessProvider:
             write_private(self._file(name, "json"), json.dumps(body).encode())
 
         processes.spawn(command, environment, context.working_dir, self._file(name, "log"), record)
-
-    def _await_earlier_starts(self) -> None:
-        deadline = time.monotonic() + SERIAL_START_WAIT_S
-        while time.monotonic() < deadline and any(
-            not machine.stopped and not raystart.has_started(self._file(machine.id, "log"))
-            for machine in self.list()
-        ):
-            time.sleep(0.05)
 
     def _read(self, name: str) -> tuple[ProcessId, dict[str, str]] | None:
         try:

@@ -1,0 +1,51 @@
+"""What the nodes on their way were bought for.
+
+First-fit rarely finds again the packing that chose them. Without this it would buy more.
+"""
+
+import numpy as np
+
+from raytide.model.demand import Demand, Purpose, Share
+from raytide.planning.rack import Rack
+from raytide.planning.space import Ints, Mask, Space
+
+
+class Earmarks:
+    def __init__(self, space: Space) -> None:
+        self._space = space
+        items: dict[Share, list[int]] = {}
+        if any(supply.shares for supply in space.problem.supply):
+            for index, item in enumerate(space.items.all):
+                items.setdefault(_single(item.shares[0]), []).append(index)
+        marks: dict[int, dict[int, int]] = {}  # by item and source: the copies on each node
+        for source, supply in enumerate(space.problem.supply, space.types):
+            for share in supply.shares:
+                for index in items.get(_single(share), ()):
+                    in_a_copy = space.items.all[index].shares[0].demand.count
+                    marks.setdefault(index, {})[source] = share.demand.count // in_a_copy
+        # GPU shares go on largest first, as they did when the nodes were bought.
+        self._marks = dict(sorted(marks.items(), key=lambda mark: -space.need[mark[0], 0]))
+
+    def cover(self, left: Ints) -> bool:
+        return any(left[item] for item in self._marks)
+
+    def others_need_room(self, left: Ints) -> bool:
+        """Whether packing `left` freely could take room that was bought for other requests."""
+        items = self._space.items.all
+        floor = items[int(left.argmax())].shares[0].purpose is Purpose.FLOOR
+        return any(
+            not left[item] and (items[item].shares[0].purpose is Purpose.FLOOR) == floor
+            for item in self._marks
+        )
+
+    def follow(self, rack: Rack, left: Ints, domain: Mask | None) -> None:
+        for item, sources in self._marks.items():
+            if left[item]:
+                each = np.zeros(len(self._space.total), dtype=np.int64)
+                each[list(sources)] = list(sources.values())
+                rows = None if domain is None else domain[rack.source]
+                left[item] -= rack.put(item, int(left[item]), rows, each[rack.source])
+
+
+def _single(share: Share) -> Share:
+    return Share(share.purpose, Demand(share.demand.shape, 1), share.group)
