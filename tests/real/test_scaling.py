@@ -74,6 +74,7 @@ def test_request_resources_holds_a_worker_until_it_is_cleared(cluster, driver):
     assert driver.get("node_type.options(num_cpus=0, resources={'disk': 1}).remote()") == "special"
     cluster.wait_for_workers(("cheap", "idle"))
     assert cluster.status()["nodes"][0]["reason_code"] == "floor"
+    assert "request_resources(num_cpus=0)" in cluster.rig.cli("why", "test")
     driver.do("request_resources(num_cpus=0)")
 
 
@@ -110,6 +111,7 @@ def test_what_can_never_fit_says_so(cluster, driver):
     (waiting,) = cluster.wait(lambda: cluster.status()["waiting"])
     assert (waiting["resources"], waiting["count"]) == ({"CPU": 1, "GPU": 8}, 1)
     assert waiting["reason"] == "no type fits; the closest, special, has GPU: 1 of 8"
+    assert "-> Ask for less, or add what is missing to special." in cluster.rig.cli("why", "test")
 
 
 def test_the_cluster_is_private_to_its_user(cluster, driver):

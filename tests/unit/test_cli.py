@@ -1,7 +1,6 @@
 """The commands, as far as they start nothing."""
 
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -11,22 +10,6 @@ import pytest
 import raytide
 from tests.support import ROOT
 from tests.unit.test_config import BOMB, GOOD, edit
-
-
-@pytest.fixture
-def cli(tmp_path):
-    def run(*arguments, home=tmp_path / "home"):
-        return subprocess.run(
-            [sys.executable, "-m", "raytide", *map(str, arguments)],
-            env={**os.environ, "RAYTIDE_HOME": str(home)},
-            cwd=tmp_path,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-
-    return run
 
 
 def assert_refused(result, expected, tmp_path):
@@ -71,7 +54,7 @@ def test_an_unwritable_state_directory_is_refused(cli, tmp_path, command):
     assert_refused(result, "cannot be written", tmp_path)
 
 
-@pytest.mark.parametrize("command", ["status", "events", "env", "down"])
+@pytest.mark.parametrize("command", ["status", "why", "events", "env", "down"])
 def test_an_unknown_cluster_is_refused(cli, tmp_path, command):
     assert_refused(cli(command, "nosuch"), "no cluster named nosuch", tmp_path)
 

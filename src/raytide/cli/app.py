@@ -104,6 +104,14 @@ def status(
 
 
 @app.command()
+def why(cluster: ClusterName, as_json: AsJson = False) -> None:
+    """Say why each request waits and each worker stays, and what to do about it."""
+    from raytide.cli.show import why
+
+    why(cluster, as_json)
+
+
+@app.command()
 def events(
     cluster: ClusterName,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Wait for more.")] = False,
@@ -121,3 +129,26 @@ def validate(file: File, as_json: AsJson = False) -> None:
     from raytide.cli.offline import validate
 
     validate(file, as_json)
+
+
+@app.command()
+def plan(
+    file: File,
+    demand: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--demand",
+            "-d",
+            metavar="REQUEST",
+            help="Such as '4 x CPU=2, GPU=0.5', or a file with one on each line. May be repeated.",
+        ),
+    ] = None,
+    without: Annotated[
+        list[str] | None, typer.Option(metavar="TYPE", help="Plan as if this type were removed.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what would be launched for some demand, and its price. Nothing is started."""
+    from raytide.cli.plan import plan
+
+    plan(file, demand or [], without or [], as_json)

@@ -70,9 +70,40 @@ def status_page(status: Json) -> str:
         rows = [(request(waiting), waiting["reason"]) for waiting in status["waiting"]]
         blocks.append(table(("WAITING", "WHY"), rows))
     if status["estimated_prices"]:
-        names = ", ".join(status["estimated_prices"])
-        blocks.append(f"Prices are estimates for {names}. Set price_per_hour to make them exact.")
+        blocks.append(estimates_note(status["estimated_prices"]))
     return "\n\n".join(blocks)
+
+
+def estimates_note(types: list[str]) -> str:
+    return f"Prices are estimates for {', '.join(types)}. Set price_per_hour to make them exact."
+
+
+def why_page(why: Json) -> str:
+    blocks = [f"! {problem['message']}" for problem in why["problems"]]
+    if why["waiting"]:
+        blocks.append("Waiting:\n" + waiting_list(why["waiting"]))
+    alike: dict[tuple[str, ...], list[Json]] = {}
+    for node in why["nodes"]:
+        # Reasons hold clocks and counts, so among many workers only the kind of reason is kept.
+        detail = node["reason"] if len(why["nodes"]) <= NODES_SHOWN else node["reason_code"]
+        alike.setdefault((node["type"], node["state"], detail), []).append(node)
+    entries = []
+    for (node_type, state, _), nodes in alike.items():
+        who = nodes[0]["id"] + (f" and {len(nodes) - 1:,} more" if len(nodes) > 1 else "")
+        price = money(sum(node["price_per_hour"] for node in nodes))
+        entries.append(_entry(f"{who} ({node_type}, {state}, {price}/h)", nodes[0]))
+    if entries:
+        blocks.append("Workers:\n" + "\n".join(entries))
+    return "\n\n".join(blocks) or f"Nothing waits on {why['name']}, and it has no workers."
+
+
+def waiting_list(waiting: list[Json]) -> str:
+    return "\n".join(_entry(request(one), one) for one in waiting)
+
+
+def _entry(subject: str, reasoned: Json) -> str:
+    advice = f"\n      -> {reasoned['advice']}" if reasoned["advice"] else ""
+    return f"  {subject}\n      {reasoned['reason']}{advice}"
 
 
 def _nodes(nodes: list[Json]) -> str:

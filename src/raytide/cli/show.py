@@ -80,6 +80,17 @@ def status(name_or_file: str, watch: bool, as_json: bool) -> None:
                     render.show(render.status_page(current) + "\n")
 
 
+def why(name_or_file: str, as_json: bool) -> None:
+    current = Cluster.find(name_or_file).status()
+    reasons = {key: current[key] for key in ("name", "waiting", "nodes", "problems")}
+    if as_json:
+        render.show_json(reasons)
+    elif current["state"] == "down":
+        render.show(f"{current['name']} is down.")
+    else:
+        render.show(render.why_page(reasons))
+
+
 def _watch(cluster: Cluster) -> Iterator[Json]:
     while True:
         try:

@@ -71,7 +71,7 @@ def describe_cluster(directory: ClusterDir, record: Record) -> Json:
                 "id": node.id,
                 "type": node.node_type,
                 "state": node.state,
-                **_reason(node.reason),
+                **describe_reason(node.reason),
                 "price_per_hour": node.price_per_hour,
                 "created_at": node.created_at,
             }
@@ -105,11 +105,11 @@ def describe_waiting(waiting: Waiting) -> Json:
         "labels": shape.where or None,
         "group": waiting.group or None,
         "count": waiting.demand.count,
-        **_reason(waiting.reason),
+        **describe_reason(waiting.reason),
     }
 
 
-def _reason(reason: Reason) -> Json:
+def describe_reason(reason: Reason) -> Json:
     return {
         "reason": reason.text,
         "reason_code": reason.code.value,

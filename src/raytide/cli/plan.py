@@ -1,0 +1,93 @@
+"""`raytide plan`: what would be launched, at what price and why. Nothing is started."""
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from raytide.cli import render
+from raytide.cli.offline import load
+from raytide.config.demand import read_demand
+from raytide.config.fields import nearest
+from raytide.errors import UsageError
+from raytide.lifecycle.dry_run import dry_run
+from raytide.lifecycle.scale_up import reason_to_launch
+from raytide.local.view import describe_reason, describe_waiting
+from raytide.model.config import ClusterConfig
+from raytide.model.reasons import Why
+from raytide.model.text import money, plural
+from raytide.planning.problem import Solution
+
+ROWS_SHOWN = 30
+
+
+def plan(file: Path, demand: list[str], without: list[str], as_json: bool) -> None:
+    config, requests = load(file), read_demand(demand)
+    for name in without:
+        if name not in config.worker_types:
+            raise UsageError(
+                f"{file} has no worker type {name}. {nearest(name, config.worker_types)}"
+            )
+    types = {name: kind for name, kind in config.worker_types.items() if name not in without}
+    config = replace(config, worker_types=types)
+    result = _describe(config, dry_run(config, requests.demands, requests.groups, requests.floor))
+    if as_json:
+        render.show_json(result)
+    else:
+        render.show(_page(result))
+
+
+def _describe(config: ClusterConfig, solution: Solution) -> render.Json:
+    types, launch = config.worker_types, Counter[str]()
+    for purchase in solution.purchases:
+        launch[purchase.node_type] += purchase.count
+    workers = sum(types[name].price_per_hour * count for name, count in launch.items())
+    used = (config.head, *(types[name] for name in launch))
+    served = (Why.ON_ITS_WAY, Why.BEING_PLACED)
+    return {
+        "name": config.name,
+        "launch": dict(launch),
+        "price_per_hour": round(workers + config.head.price_per_hour, 6),
+        "head_price_per_hour": config.head.price_per_hour,
+        "estimated_prices": [t.name for t in used if t.price_is_estimate and t.price_per_hour],
+        "nodes": [
+            {
+                "type": purchase.node_type,
+                "count": purchase.count,
+                "price_per_hour": types[purchase.node_type].price_per_hour,
+                **describe_reason(reason_to_launch(types[purchase.node_type], purchase.shares)),
+            }
+            for purchase in sorted(solution.purchases, key=lambda p: (p.node_type, -p.count))
+        ],
+        "on_head": [
+            describe_waiting(w) for w in solution.waiting if w.reason.code is Why.BEING_PLACED
+        ],
+        "waiting": [describe_waiting(w) for w in solution.waiting if w.reason.code not in served],
+    }
+
+
+def _page(result: render.Json) -> str:
+    about = "about " if result["estimated_prices"] else ""
+    head = f", with the head's {money(p)}/h" if (p := result["head_price_per_hour"]) else ""
+    workers = plural(sum(result["launch"].values()), "worker")
+    blocks = [
+        f"{result['name']} would run {workers} at {about}{money(result['price_per_hour'])}/h{head}."
+    ]
+    rows = [(n["type"], n["count"], n["price_per_hour"], n["reason"]) for n in result["nodes"]]
+    if len(rows) > ROWS_SHOWN:
+        prices = {name: price for name, _, price, _ in rows}
+        why = "--json lists what each is for"
+        rows = [
+            (name, count, prices[name], why) for name, count in sorted(result["launch"].items())
+        ]
+    if rows:
+        cells = [(name, f"{n:,}", money(n * price), why) for name, n, price, why in rows]
+        blocks.append(render.table(("TYPE", "WORKERS", "PRICE/H", "EACH"), cells))
+    if result["on_head"]:
+        blocks.append(
+            "The head would hold " + ", ".join(map(render.request, result["on_head"])) + "."
+        )
+    if result["waiting"]:
+        blocks.append("Would wait:\n" + render.waiting_list(result["waiting"]))
+    if result["estimated_prices"]:
+        blocks.append(render.estimates_note(result["estimated_prices"]))
+    return "\n\n".join(blocks)
