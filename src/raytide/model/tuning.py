@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True, slots=True)
 class Tuning:
     # Observing
-    ray_poll_s: float = 0.1  # eased as the cluster grows
+    ray_poll_s: float = 0.15  # eased as the cluster grows
     listing_poll_s: float = 10.0
     busy_listing_poll_s: float = 2.0  # while machines arrive or leave
     tick_s: float = 1.0  # the longest gap between two passes
