@@ -23,6 +23,7 @@ TIMED = {
     "10 × all three": {"requests": 10_000, "distinct": 300, "nodes": 2000},
     "120 types, labels": {"requests": 1000, "distinct": 100, "families": 6},
     "60 groups": {"requests": 200, "distinct": 30, "nodes": 20, "groups": 60},
+    "10 × groups": {"requests": 200, "distinct": 30, "nodes": 20, "groups": 600},
 }
 SETTLED = {
     "100 mixed": {"requests": 100, "distinct": 20},

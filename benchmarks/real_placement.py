@@ -3,8 +3,7 @@
     scripts/isolated .venv/bin/python benchmarks/real_placement.py [--runs 3]
 
 About 100 endless tasks wait on a real cluster of `process` workers. A planner's choice is
-launched, Ray places what it will, and the rest is planned again. "live" is the controller on its
-own, which also plans while workers arrive.
+launched, Ray places what it will, and the rest is planned again.
 """
 
 import argparse
@@ -27,7 +26,7 @@ from settling import UNUSED_SHARE, settle, with_only
 
 import raytide
 
-CONTENDERS = ("raytide", "ray-v2", "live")
+CONTENDERS = ("raytide", "ray-v2")
 STILL_FOR_S = 6
 # So that 25 nodes and 100 tasks fit on two cores. None of these bears on placement.
 FRUGAL_RAY = {
@@ -52,7 +51,7 @@ def make_case(number):
         for seed in itertools.count():
             case = cases.case(100, 12, gpu_share=0.4, seed=seed)
             case["node_types"] = {f"{n}-0": case["node_types"][f"{n}-0"] for n in names}
-            if all(15 <= sum(planner_of(c)(case).values()) <= 22 for c in CONTENDERS[:2]):
+            if all(15 <= sum(planner_of(c)(case).values()) <= 22 for c in CONTENDERS):
                 yield case
 
     return next(itertools.islice(suitable(), number, None))
@@ -67,11 +66,10 @@ def planner_of(contender):
 
 
 def write_file(path, case, fixed):
-    """With `fixed`, the cluster has exactly those workers. Without, it scales by itself."""
+    """The cluster has exactly the workers in `fixed`."""
     types = {"head": {"resources": {}, "price_per_hour": 0}}
     for name, kind in case["node_types"].items():
-        least, most = (0, 40) if fixed is None else (fixed[name], fixed[name])
-        limits = {"min_workers": least, "max_workers": most}
+        limits = {"min_workers": fixed[name], "max_workers": fixed[name]}
         types[name] = {"resources": kind["resources"], "price_per_hour": kind["price"], **limits}
     settings = {"cluster_name": "placement", "provider": {"type": "process"}, "max_workers": 500}
     path.write_text(
@@ -119,31 +117,19 @@ def on_real_ray(contender, seed, directory):
         ]
         status, placed = await_stillness(cluster), []
         while left := still_waiting(case, status):
-            if contender != "live":
-                fixed.update(planner_of(contender)(with_only(case, left)))
-            write_file(file, case, None if contender == "live" else fixed)
+            fixed.update(planner_of(contender)(with_only(case, left)))
+            write_file(file, case, fixed)
             status = await_stillness(cluster)
             placed.append(1 - still_waiting(case, status).total() / len(held))
-        launches = [e for e in events_of(cluster) if e["kind"] == "launch"]
         ray.shutdown()
-    states = {node["id"]: node["state"] for node in status["nodes"]}
-    bill = sum(
-        case["node_types"][event["type"]]["price"]
-        * (1 if states.get(n) == "busy" else UNUSED_SHARE)
-        for event in launches
-        for n in event["nodes"]
-    )
-    rounds = len({event["time"] for event in launches})
-    return bill, placed[0], rounds, sum(len(event["nodes"]) for event in launches)
-
-
-def events_of(cluster):
-    command = [sys.executable, "-m", "raytide", "events", cluster.name, "--json"]
-    return map(json.loads, subprocess.check_output(command).splitlines())
+    nodes = status["nodes"]
+    bill = sum(n["price_per_hour"] * (1 if n["state"] == "busy" else UNUSED_SHARE) for n in nodes)
+    return bill, placed[0], len(placed), len(nodes)
 
 
 def in_the_model(contender, seed, one_by_one):
-    plan = cache(lambda text, planner=planner_of(contender): planner(json.loads(text)))  # noqa: B008
+    planner = planner_of(contender)
+    plan = cache(lambda text: planner(json.loads(text)))
     runs = [
         settle(make_case(seed), lambda c: plan(json.dumps(c)), one_by_one, s) for s in range(20)
     ]
@@ -173,8 +159,6 @@ def main():
             )
             modelled = [in_the_model(contender, seed, way) for way in (True, False)]
             cells = [f"{b:.2f} {f:5.0%} {r:4.1f}" for b, f, r in (real, *modelled)]
-            if contender == "live":
-                cells = [f"{real[0]:.2f} {'':5} {real[2]:4.1f}"]
             row = "".join(f"{cell:>22}" for cell in cells)
             print(f"case {seed} {contender:9}{workers:8}{row}", flush=True)
 

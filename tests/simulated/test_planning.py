@@ -1,5 +1,6 @@
 """The planner inside the running controller."""
 
+from collections import Counter
 from random import Random
 
 import pytest
@@ -61,12 +62,38 @@ def test_a_gpu_node_is_not_waited_for_just_for_cpu_work():
     assert machines(w) == {"cpu": 1}
 
 
-def test_free_gpu_in_pieces_does_not_pass_for_a_free_gpu():
-    w = world({"gpu2": kind(GPU=2)})
+@pytest.mark.parametrize("as_group", [False, True])
+def test_free_gpu_in_pieces_does_not_pass_for_a_free_gpu(as_group):
+    w = world({"gpu2": kind(CPU=8, GPU=2)}, {"boot_s": lambda _: 60})
     run_until_placed(w, w.ray.submit(shape(GPU=0.6), 2))
     w.run(20)
-    run_until_placed(w, w.ray.submit(shape(GPU=0.7)), 60)
+    wanted = shape(GPU=0.7)
+    (task,) = w.ray.submit_group(Strategy.PACK, [wanted]) if as_group else w.ray.submit(wanted)
+    for _ in range(10):  # other work comes and goes on the node meanwhile
+        w.ray.submit(shape(CPU=1), duration_s=4)
+        w.run(8)
+    assert task.node
     assert ever_launched(w) == {"gpu2": 2}
+
+
+@pytest.mark.parametrize("types", [SLICES, {"host": kind(TPU=4)}])
+def test_a_failed_start_is_retried_with_enough_nodes_to_be_of_use(types):
+    w = world(types)
+    bundles = w.ray.submit_group(Strategy.STRICT_SPREAD, [shape(TPU=4)] * 2)
+    w.run(3)
+    for machine in w.cloud.history:
+        w.cloud.destroy(machine)
+    run_until_placed(w, bundles, 90)
+
+
+def test_a_group_keeps_the_scarce_nodes_that_it_got_but_not_for_ever():
+    w = world({"gpu": kind(GPU=1)}, {"capacity": {"gpu": 3}})
+    bundles = w.ray.submit_group(Strategy.STRICT_SPREAD, [shape(GPU=1)] * 4)
+    w.run(800)
+    assert ever_launched(w) == machines(w) == {"gpu": 3}
+    assert w.run_until(lambda: not machines(w), 200)
+    w.cloud.weather.capacity.clear()
+    run_until_placed(w, bundles, 400)
 
 
 def test_a_draining_node_is_no_capacity_yet_counts_toward_the_limit():
@@ -101,6 +128,23 @@ def test_a_large_request_does_not_wait_out_an_idle_timeout():
     w.run(60)
     run_until_placed(w, w.ray.submit(shape(CPU=8)), 60)
     assert machines(w) == {"small": 1, "big": 1}
+
+
+def test_making_room_spares_the_nodes_that_the_group_itself_needs():
+    types = {"small": kind(0.1, CPU=1), "big": kind(GPU=8)}
+    w = world(types, max_workers=4, idle_timeout_minutes=60)
+    w.ray.submit(shape(GPU=8), 2, duration_s=5)
+    w.ray.submit(shape(CPU=1), 2, duration_s=15)
+    w.run(60)
+    run_until_placed(w, w.ray.submit_group(Strategy.STRICT_SPREAD, [shape(GPU=8)] * 3), 60)
+    assert ever_launched(w) == machines(w) + Counter(small=1) == {"big": 3, "small": 2}
+
+
+def test_places_are_not_held_for_a_group_that_waits_on_busy_workers():
+    w = world({"small": kind(0.1, CPU=1), "big": kind(GPU=8)}, max_workers=4)
+    run_until_placed(w, w.ray.submit(shape(CPU=1), 2))
+    w.ray.submit_group(Strategy.STRICT_SPREAD, [shape(GPU=8)] * 3)
+    run_until_placed(w, w.ray.submit(shape(CPU=1)), 60)
 
 
 def test_two_requests_that_compete_for_one_place_take_turns():

@@ -35,6 +35,11 @@ def test_what_status_prints_can_be_typed_back(wanted):
     assert read_demand([str(wanted)]).demands == (wanted,)
 
 
+def test_a_colon_after_a_resource_does_not_make_it_a_kind_of_request():
+    assert read_demand(["CPU: 2 on zone=a"]).demands == (demand(1, where(zone="a"), CPU=2),)
+    assert read_demand(["node:10.0.0.1=0.01"]).demands == (demand(1, **{"node:10.0.0.1": 0.01}),)
+
+
 def test_a_file_has_one_request_a_line(tmp_path):
     lines = [
         "# title",
@@ -65,6 +70,7 @@ def test_a_file_has_one_request_a_line(tmp_path):
         ("num_gpus=1", "Did you mean `GPU`"),
         ("memory=8", "Give it a unit"),
         ("STRICT_SPRED: 2 x CPU=1", "Did you mean `STRICT_SPREAD`"),
+        ("PACK: CPU=1 on zone=a else any node", "takes one selector"),
         ("CPU=1 on zone", "no label test"),
     ],
     ids=lambda value: value[:20],

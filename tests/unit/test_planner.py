@@ -126,6 +126,7 @@ def test_an_impossible_group_names_its_limit_and_does_not_hold_up_a_possible_one
     assert bought(solution) == {"cpu2": 2}
     assert reasons(solution) == [(3, "at_limit"), (2, "on_its_way")]
     assert "max_workers of cpu2 (2)" in solution.waiting[0].reason.text
+    assert solution.waiting[0].reason.advice == "Raise that limit, or make the group smaller."
 
 
 def test_a_partly_placed_group_keeps_off_the_nodes_that_it_is_on():
@@ -159,6 +160,21 @@ def test_a_floor_counts_whole_nodes_and_is_met_as_far_as_limits_allow():
     assert buys(types, demand(4, CPU=1), floor=(demand(12, CPU=1),), supply=full) == {"cpu4": 1}
     solution = solve(problem(types, floor=(demand(100, CPU=1),), supply=full))
     assert reasons(solution) == [(8, "on_its_way"), (84, "at_limit")]
+
+
+@pytest.mark.parametrize(("tasks", "floor", "limit"), [(8, 1, 100), (4, 2, 4)])
+def test_work_rides_on_the_nodes_that_a_floor_needs_anyway(tasks, floor, limit):
+    types = {"small": kind(0.1, CPU=1), "big": kind(1.0, CPU=8)}
+    wanted = {"floor": (demand(floor, CPU=8),), "max_workers": limit}
+    assert buys(types, demand(tasks, CPU=1), **wanted) == {"big": floor}
+
+
+@pytest.mark.parametrize("least", [0, 1])
+def test_a_flexible_request_leaves_the_only_special_node_to_one_that_needs_it(least):
+    types = {"special": kind(0.1, least, most=1, CPU=4, X=1), "plain": kind(CPU=4)}
+    wanted = demand(1, CPU=4), demand(1, CPU=1, X=1)
+    assert buys(types, *wanted) == {"special": 1, "plain": 1}
+    assert buys(types, groups=(group("PACK", *wanted),)) == {"special": 1, "plain": 1}
 
 
 def test_under_a_tight_limit_the_few_places_go_to_large_nodes():

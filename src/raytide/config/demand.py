@@ -1,5 +1,6 @@
 """Demand as people type it, or as `status` prints it: `4 x CPU=2, GPU=0.5 on zone=a`."""
 
+import difflib
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -61,7 +62,7 @@ def read_demand(arguments: Iterable[str]) -> Requests:
 
 def _lines(arguments: Iterable[str]) -> Iterator[tuple[str, str]]:
     for argument in arguments:
-        is_file = len(argument) < 255 and Path(argument).exists()
+        is_file = 0 < len(argument) < 255 and Path(argument).exists()
         if not is_file and (re.search(r"[=:{]", argument) or not re.search(r"[./]", argument)):
             yield f"--demand {argument[:60]!r}", argument.strip()
             continue
@@ -69,14 +70,17 @@ def _lines(arguments: Iterable[str]) -> Iterator[tuple[str, str]]:
             text = read_file(Path(argument)).decode("utf-8-sig")
         except UnicodeDecodeError:
             raise ConfigError(f"{argument}: not UTF-8 text. Save the file as UTF-8.") from None
-        for number, line in enumerate(text.splitlines(), 1):
-            if line := line.partition("#")[0].strip():
-                yield f"{argument}:{number}", line
+        lines = [line.partition("#")[0].strip() for line in text.splitlines()]
+        if not any(lines):
+            raise ConfigError(f"{argument}: there is no request in it. {EXAMPLE}")
+        yield from ((f"{argument}:{n}", line) for n, line in enumerate(lines, 1) if line)
 
 
 def _request(text: str) -> tuple[Strategy | str, list[Demand]]:
     kind: Strategy | str = ""
-    if (match := _KIND.fullmatch(text)) and match[1] != "accelerator_type":
+    match, kinds = _KIND.fullmatch(text), [kind.upper() for kind in (*Strategy, FLOOR)]
+    # A resource's name may be followed by a colon too, so only what looks like a kind is one.
+    if match and difflib.get_close_matches(match[1].upper(), kinds, cutoff=0.7):
         name, text = re.sub(r"[ -]", "_", match[1].strip()), match[2]
         if name.lower() != FLOOR and name.upper() not in Strategy.__members__:
             raise ValueError(f"`{name}` is no kind of request. {nearest(name, [*Strategy, FLOOR])}")
@@ -84,6 +88,8 @@ def _request(text: str) -> tuple[Strategy | str, list[Demand]]:
     demands = [_demand(part.strip()) for part in re.split(r"\s\+\s", text)]
     if isinstance(kind, Strategy) and sum(demand.count for demand in demands) > MAX_BUNDLES:
         raise ValueError(f"a group may have at most {MAX_BUNDLES:,} bundles.")
+    if isinstance(kind, Strategy) and any(len(d.shape.selectors) > 1 for d in demands):
+        raise ValueError("a bundle takes one selector. Remove the `else` part.")
     return kind, demands
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from raytide.lifecycle.answers import take_answers
 from raytide.lifecycle.deadlines import enforce_deadlines
 from raytide.lifecycle.dispatch import close_batches, dispatch_launches, dispatch_terminations
-from raytide.lifecycle.draft import Draft
-from raytide.lifecycle.fragments import remember_waits, usable_free
+from raytide.lifecycle.draft import FIRST_BACKOFF_S, Draft
+from raytide.lifecycle.fragments import remember_doubts, without_fragments
 from raytide.lifecycle.machines import match_machines, notice_losses
 from raytide.lifecycle.nodes import follow_nodes, match_nodes
 from raytide.lifecycle.replicas import retire_broken_replicas
@@ -79,20 +79,19 @@ def _observe(draft: Draft) -> None:
 
 
 def _scale(draft: Draft, ray: RayState, planner: Planner, may_remove: bool) -> Scaling:
-    memory = remember_free(draft, ray, remember_waits(draft.now, ray, draft.snapshot.memory))
-    free = usable_free(draft.now, ray, memory)
+    memory = remember_doubts(draft.now, ray, remember_free(draft, ray, draft.snapshot.memory))
     down = ScaleDown(draft)
     if may_remove:
         down.enforce_limits()
         down.replace_drifted()
 
-    present = situation(draft, ray, free)
+    present = situation(draft, ray, without_fragments(memory, {}))
     try:
         solution = planner(present.problem)
         purchases = solution.purchases
         if purchases and memory.recently_free:
             # Keep nodes for all the demand that shows, but buy only for what is surely there.
-            hopeful = situation(draft, ray, {**free, **hopeful_free(memory)})
+            hopeful = situation(draft, ray, without_fragments(memory, hopeful_free(memory)))
             purchases = planner(hopeful.problem).purchases
     except Exception as error:  # noqa: BLE001 - a fault in planning must not stop the clean-up
         draft.problems["planner"] = f"Planning failed, so scaling is paused: {error!r}"
@@ -101,13 +100,15 @@ def _scale(draft: Draft, ray: RayState, planner: Planner, may_remove: bool) -> S
     if solution.fallback:
         draft.problems["planner"] = f"A simpler plan is in use, after {solution.fallback}."
     if may_remove:
-        needed = dict(_needed(present, solution))
+        needed = dict(_awaiting_their_group(draft, solution)) | dict(_needed(present, solution))
         if squeeze := solution.squeeze:
-            spared = {claim.id for supply in squeeze.spared for claim in present.members[supply]}
+            pairs = zip(present.members, squeeze.spared, strict=True)
+            spared = {claim.id for claims, count in pairs for claim in claims[:count]}
             down.make_room(squeeze.places, needed, spared)
         down.release_unneeded(needed)
     open_claims(draft, purchases)
-    memory = replace(memory, unneeded_since=down.unneeded_since)
+    placing = tuple(w.demand.shape for w in solution.waiting if w.reason.code is Why.BEING_PLACED)
+    memory = replace(memory, unneeded_since=down.unneeded_since, being_placed=placing)
     return Scaling(memory, solution.waiting, tuple(down.drains))
 
 
@@ -117,6 +118,15 @@ def _needed(present: Situation, solution: Solution) -> Iterator[tuple[str, Reaso
         reason = reason_for(use.shares)
         for _, claim in zip(range(use.count), members[use.supply], strict=False):
             yield claim.id, reason
+
+
+def _awaiting_their_group(draft: Draft, solution: Solution) -> Iterator[tuple[str, Reason]]:
+    """Scarce machines are held for a while, or a large group could never collect enough."""
+    stalled = {w.group for w in solution.waiting if w.group and w.reason.code in FIRST_BACKOFF_S}
+    for claim in draft.claims.values() if stalled else ():
+        shares = tuple(share for share in claim.shares if share.group in stalled)
+        if shares and draft.now - claim.created_at < draft.tuning.start_timeout_s:
+            yield claim.id, reason_for(shares)
 
 
 def _plan(draft: Draft, scaling: Scaling) -> Plan:

@@ -1,7 +1,7 @@
 """Finds out when a node's free GPUs are in pieces that are too small for what waits.
 
 Ray reports only their sum, and two half-used GPUs look like one that is free. The sign is a
-request that seems to fit, and that Ray goes on not placing while nothing moves on that node.
+request that seems to fit, and that Ray goes on not placing.
 """
 
 from collections.abc import Mapping
@@ -10,31 +10,41 @@ from dataclasses import replace
 from raytide.model.demand import Shape, selects
 from raytide.model.ray import RayNode, RayState
 from raytide.model.resources import GPU, UNIT, Amounts, amount_of
-from raytide.model.snapshot import Memory
+from raytide.model.snapshot import GpuDoubt, Memory
 
 PATIENCE_S = 10.0
 
 
-def remember_waits(now: float, ray: RayState, memory: Memory) -> Memory:
-    """Call before `memory.free` is brought up to date."""
-    shapes = [demand.shape for demand in ray.demands if amount_of(demand.shape.resources, GPU)]
-    since = dict(memory.pending_since)
-    changed_at = {node: at for node, at in memory.changed_at.items() if now - at < PATIENCE_S}
-    if shapes:
-        changed_at |= {n.id: now for n in ray.nodes if memory.free.get(n.id) != n.free}
-    pending_since = tuple((shape, since.get(shape, now)) for shape in shapes)
-    return replace(memory, changed_at=changed_at, pending_since=pending_since)
+def remember_doubts(now: float, ray: RayState, memory: Memory) -> Memory:
+    """A finding stands until the node's free GPU changes, whatever else comes and goes on it."""
+    shapes = [shape for shape in memory.being_placed if amount_of(shape.resources, GPU)]
+    doubts = {}
+    for node in ray.nodes if shapes or memory.gpu_doubts else ():
+        free, total = amount_of(node.free, GPU), amount_of(node.total, GPU)
+        if not (0 < free < total and total > UNIT):
+            continue
+        doubt = memory.gpu_doubts.get(node.id)
+        if doubt is None or doubt.reported != free:
+            doubt = GpuDoubt(reported=free, usable=free)
+        ask = max((a for a in _asks(node, shapes) if a <= doubt.usable), default=0)
+        if ask != doubt.ask:
+            doubt = replace(doubt, ask=ask, since=now)
+        elif ask and now - doubt.since >= PATIENCE_S:
+            doubt = GpuDoubt(reported=free, usable=ask - 1)
+        if doubt.ask or doubt.usable < free:
+            doubts[node.id] = doubt
+    return replace(memory, gpu_doubts=doubts)
 
 
-def usable_free(now: float, ray: RayState, memory: Memory) -> Mapping[str, Amounts]:
-    """By node, where it differs: what is free, with the GPU cut to below what did not fit."""
-    lingering = [shape for shape, since in memory.pending_since if now - since >= PATIENCE_S]
-    usable = {}
-    for node in ray.nodes if lingering else ():
-        partly_used = 0 < amount_of(node.free, GPU) < amount_of(node.total, GPU) > UNIT
-        if partly_used and node.id not in memory.changed_at and (asks := _asks(node, lingering)):
-            usable[node.id] = tuple((r, min(asks) - 1 if r == GPU else n) for r, n in node.free)
-    return usable
+def without_fragments(memory: Memory, free: Mapping[str, Amounts]) -> dict[str, Amounts]:
+    """`free` overrides what Ray reports, by node. This adds what the doubts take off."""
+    result = dict(free)
+    for node_id, doubt in memory.gpu_doubts.items():
+        amounts = free.get(node_id, memory.free[node_id])
+        result[node_id] = tuple(
+            (name, doubt.usable if (name, n) == (GPU, doubt.reported) else n) for name, n in amounts
+        )
+    return result
 
 
 def _asks(node: RayNode, shapes: list[Shape]) -> list[int]:

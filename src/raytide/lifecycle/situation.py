@@ -43,7 +43,7 @@ def situation(draft: Draft, ray: RayState, free: Mapping[str, Amounts]) -> Situa
     pending = Counter(claim.node_type for claim in claims if claim.phase in PENDING)
     problem = Problem(
         offers=tuple(
-            _offer(draft, node_type, existing[name], useful[name], pending[name])
+            _offer(draft, ray, node_type, existing[name], useful[name], pending[name])
             for name, node_type in draft.config.worker_types.items()
         ),
         room=max(0, draft.config.max_workers - existing.total()),
@@ -52,12 +52,15 @@ def situation(draft: Draft, ray: RayState, free: Mapping[str, Amounts]) -> Situa
         demands=ray.demands,
         groups=ray.groups,
         floor=ray.floor,
+        leaving=len(draft.within({Phase.DRAINING, Phase.TERMINATING})),
         gpu_nodes=draft.config.policy.gpu_nodes_for_cpu_work,
     )
     return Situation(problem, [members for _, members in classes])
 
 
-def _offer(draft: Draft, node_type: NodeType, existing: int, useful: int, pending: int) -> Offer:
+def _offer(
+    draft: Draft, ray: RayState, node_type: NodeType, existing: int, useful: int, pending: int
+) -> Offer:
     room, held_back = max(0, node_type.max_workers - existing), None
     if room and (backoff := draft.backoffs.get(node_type.name)):
         cause = backoff.reason
@@ -66,8 +69,11 @@ def _offer(draft: Draft, node_type: NodeType, existing: int, useful: int, pendin
         if backoff.until > draft.now:
             room, held_back = 0, reason
         elif cause.code is Why.START_FAILED:
-            # A failed start is slow and is billed, so one node has to prove the type again.
-            room, held_back = max(0, 1 - pending), reason
+            # A failed start is slow and is billed, so the type has to prove itself again on the
+            # least that is of any use: one replica, or one whole group.
+            groups = [sum(bundle.count for bundle in g.layouts[0].bundles) for g in ray.groups]
+            trial = -(-max(groups, default=1) // node_type.hosts) * node_type.hosts
+            room, held_back = min(room, max(0, trial - pending)), reason
     return Offer(node_type, room, max(0, node_type.min_workers - useful), held_back)
 
 

@@ -26,14 +26,24 @@ class State:
 
 
 @dataclass(frozen=True, slots=True)
+class GpuDoubt:
+    """How much of the free GPU that a node reports is believed to be of use."""
+
+    reported: int
+    usable: int
+    ask: int = 0  # of the largest request that seems to fit and is not placed
+    since: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
 class Memory:
     """What one pass hands to the next. Losing it costs a little time and nothing else."""
 
     # By Ray node: what was free at the last reading, and before each recent drop (and until when).
     free: Mapping[str, Amounts] = field(default_factory=dict)
     recently_free: Mapping[str, tuple[tuple[float, Amounts], ...]] = field(default_factory=dict)
-    changed_at: Mapping[str, float] = field(default_factory=dict)  # of the nodes that did lately
-    pending_since: tuple[tuple[Shape, float], ...] = ()  # of the shapes that ask for a GPU
+    being_placed: tuple[Shape, ...] = ()  # what the last plan left to Ray
+    gpu_doubts: Mapping[str, GpuDoubt] = field(default_factory=dict)  # by Ray node
     unneeded_since: Mapping[str, float] = field(default_factory=dict)
 
 

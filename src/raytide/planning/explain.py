@@ -41,9 +41,11 @@ def why_unplaced(
 def _why_not_launched(rack: Rack, types: list[int]) -> Reason:
     problem = rack.space.problem
     offers = [problem.offers[kind] for kind in types]
-    if held_back := next((offer.held_back for offer in offers if offer.held_back), None):
+    held_back = next((offer.held_back for offer in offers if offer.held_back), None)
+    full = rack.overall_room < rack.space.hosts[types].min()
+    if held_back and not full:
         return held_back
-    if (rack.type_room[types] >= rack.space.hosts[types]).any():
+    if held_back or (rack.type_room[types] >= rack.space.hosts[types]).any():
         text = f"it needs more workers than the cluster's max_workers: {problem.max_workers}"
         return Reason(Why.AT_LIMIT, text, "Raise max_workers, or wait for running work to end.")
     limits = [f"{o.node_type.name} ({o.node_type.max_workers})" for o in offers[:TYPES_SHOWN]]

@@ -10,7 +10,6 @@ from functools import partial
 from raytide.model.reasons import Why
 from raytide.planning.packing import Packing
 from raytide.planning.problem import Squeeze
-from raytide.planning.shopping import Buyer
 from raytide.planning.space import UNBOUNDED, Space
 
 MAX_CONSIDERED = 32  # of the largest requests
@@ -23,24 +22,23 @@ class Request:
     place: Callable[[Packing], bool]  # one copy of a task or actor, or the whole of a group
 
 
-def pack_fairly(space: Space, buyer: Buyer) -> tuple[Packing, Squeeze | None]:
-    packing, squeezed, places = Packing(space, buyer), None, 0
+def place_fairly(start: Packing) -> tuple[Packing, Squeeze | None]:
+    """Place the groups, tasks and actors on a copy of `start`."""
+    packing, squeeze = start.copy(), None
     packing.place_work()
-    requests = _largest_requests(space) if _is_limited(packing) else []
+    requests = _largest_requests(start.space) if _is_limited(packing) else []
     if any(_starves(request, packing) for request in requests):
         # Start again, and find each request a node, the largest first, before any gets a second.
-        packing = Packing(space, buyer)
-        for request in requests:
+        packing = start.copy()
+        for rank, request in enumerate(requests):
             if _starves(request, packing):
-                lacking = 0 if squeezed else _places_lacking(request, packing)
-                if not request.place(packing) and lacking > 0:
-                    # Places that come free are saved for it, and do not go to smaller requests.
-                    squeezed, places, packing.rack.overall_room = request, lacking, 0
+                before = packing.copy()
+                if request.place(packing) or squeeze:
+                    continue
+                if squeeze := _squeeze(before, requests[: rank + 1]):
+                    packing.rack.overall_room = 0  # the places that are free are saved for it
         packing.place_work()
-    packing.place_floor()
-    if squeezed is None:
-        return packing, None
-    return packing, Squeeze(places, _spared(packing, requests[: requests.index(squeezed)]))
+    return packing, squeeze
 
 
 def _is_limited(packing: Packing) -> bool:
@@ -71,24 +69,29 @@ def _starves(request: Request, packing: Packing) -> bool:
     return not request.place(idle)
 
 
-def _places_lacking(request: Request, packing: Packing) -> int:
-    """How many workers would have to leave, if the overall limit is all that is in its way."""
-    problem, trial = packing.space.problem, packing.copy()
+def _squeeze(packing: Packing, ranked: list[Request]) -> Squeeze | None:
+    """What the last of `ranked` needs, if workers without work can make room for all of it.
+
+    Holding places while waiting for busy workers could deadlock: their work may be waiting for
+    the very tasks that are held back.
+    """
+    space, problem, trial = packing.space, packing.space.problem, packing.copy()
     trial.rack.overall_room = UNBOUNDED
-    if not request.place(trial):
-        return 0
-    nodes = UNBOUNDED - trial.rack.overall_room
-    promised = sum(offer.node_type.min_workers for offer in problem.offers)
-    return nodes - packing.rack.overall_room if nodes + promised <= problem.max_workers else 0
-
-
-def _spared(packing: Packing, larger: list[Request]) -> frozenset[int]:
-    """Only what is smaller gives way, or two requests could oust each other for ever."""
-    space, rack = packing.space, packing.rack
+    if not ranked[-1].place(trial):
+        return None
+    places = UNBOUNDED - trial.rack.overall_room - packing.rack.overall_room
+    trial.rack.overall_room = 0
+    trial.place_work()
+    trial.place_floor()
+    # Only smaller tasks and actors give way, or two requests could oust each other for ever.
     ousted = {item for options in space.items.work for item in options}
-    ousted -= {item for request in larger for item in request.items}
-    return frozenset(
-        source - space.types
-        for source, load in zip(rack.source.tolist(), rack.loads, strict=True)
-        if source >= space.types and any(item not in ousted for item, _ in load)
-    )
+    ousted -= {item for request in ranked for item in request.items}
+    spared = [0] * len(problem.supply)
+    rack = trial.rack
+    for source, count, load in zip(
+        rack.source.tolist(), rack.count.tolist(), rack.loads, strict=True
+    ):
+        if source >= space.types and any(item not in ousted for item, _ in load):
+            spared[source - space.types] += count
+    can_go = sum(s.count - n for s, n in zip(problem.supply, spared, strict=True) if not s.kept)
+    return Squeeze(places, tuple(spared)) if 0 < places <= can_go + problem.leaving else None

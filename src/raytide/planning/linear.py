@@ -19,7 +19,7 @@ SHORTLIST = 32
 CONVERGED_ABOVE = 0.999
 # A type is charged this many times the share of it that Ray is expected to waste. Waste is paid
 # for twice, and delays work too; anything from 2 to 4 settles alike.
-WASTE_WEIGHT = 4.0
+WASTE_WEIGHT = 3.0
 MAX_PREMIUM = 0.06  # over the plan that is best on paper
 
 

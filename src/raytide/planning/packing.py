@@ -9,7 +9,6 @@ from raytide.model.demand import Group
 from raytide.model.reasons import Reason, Why
 from raytide.planning.earmarks import Earmarks
 from raytide.planning.explain import why_unplaced
-from raytide.planning.greedy import buy_greedily
 from raytide.planning.rack import Rack
 from raytide.planning.shopping import Buyer, first_fit, shop
 from raytide.planning.space import Ints, Mask, Space
@@ -40,7 +39,7 @@ class Packing:
         for item in options:
             left = np.zeros_like(self._wanted)
             left[item] = 1
-            self.rack = self._place(self.rack, left, None, buy_greedily)
+            self.rack = self._place(self.rack, left, None)
             if not left.any():
                 self._wanted[options] -= 1
                 return True
@@ -58,6 +57,13 @@ class Packing:
                 break
         self.rack, self.refused_groups = trial.rack, trial.refused_groups
 
+    def buy_for_floor(self) -> None:
+        """Only buy, so that work can then be placed on those nodes."""
+        trial = self.copy()
+        trial.place_floor()
+        for kind, count in enumerate((self.rack.type_room - trial.rack.type_room).tolist()):
+            self.rack.buy_empty(kind, count)
+
     def place_floor(self) -> None:
         if self.space.items.floor:
             self.rack.vacate()
@@ -70,7 +76,7 @@ class Packing:
             successes = []
             for domain in self._domains(layout.domain_label):
                 left = self._all_of(bundles)
-                rack = self._place(self.rack.copy(), left, domain, buy_greedily)
+                rack = self._place(self.rack.copy(), left, domain)
                 if left.any():
                     failures.append((int(left.sum()), rack, np.flatnonzero(left), domain, layout))
                     continue
@@ -83,7 +89,14 @@ class Packing:
                 return True
         _, rack, unplaced, domain, layout = min(failures, key=lambda failure: failure[0])
         reasons = [why_unplaced(rack, [int(i)], domain, layout.domain_label) for i in unplaced]
-        self.refused_groups[g] = max(reasons, key=lambda reason: reason.code is Why.NO_TYPE_FITS)
+        reason = max(reasons, key=lambda reason: reason.code is Why.NO_TYPE_FITS)
+        if reason.code is Why.AT_LIMIT:
+            idle, left = self.rack.copy(), self._all_of(self.space.items.groups[g][0])
+            idle.vacate()
+            self._place(idle, left, domain)
+            if left.any():  # so waiting would not help
+                reason = replace(reason, advice="Raise that limit, or make the group smaller.")
+        self.refused_groups[g] = reason
         return False
 
     def _is_plain(self, g: int) -> bool:
@@ -94,13 +107,13 @@ class Packing:
     def _place_options(self, requests: list[list[int]], bundles: list[int]) -> Ints:
         """What a request's selector cannot place passes to its fallback."""
         left = self._all_of([options[0] for options in requests] + bundles)
-        self.rack = self._place(self.rack, left, None, self._buyer)
+        self.rack = self._place(self.rack, left, None)
         for turn in range(1, max(map(len, requests), default=0)):
             fallbacks = np.zeros_like(left)
             for options in requests:
                 if turn < len(options):
                     fallbacks[options[turn]], left[options[turn - 1]] = left[options[turn - 1]], 0
-            self.rack = self._place(self.rack, fallbacks, None, self._buyer)
+            self.rack = self._place(self.rack, fallbacks, None)
             left += fallbacks
         return left
 
@@ -131,7 +144,7 @@ class Packing:
         left[items] = self._wanted[items]
         return left
 
-    def _place(self, rack: Rack, left: Ints, domain: Mask | None, buyer: Buyer) -> Rack:
+    def _place(self, rack: Rack, left: Ints, domain: Mask | None) -> Rack:
         """Place what can be of `left`, which is reduced to the rest. `rack` is used up."""
         if self._earmarks.cover(left):
             # A fresh packing may free a node. Where it falls short, the one that the nodes were
@@ -143,5 +156,5 @@ class Packing:
                 return fresh
             self._earmarks.follow(rack, left, domain)
         first_fit(rack, left, domain)
-        shop(rack, left, domain, buyer)
+        shop(rack, left, domain, self._buyer)
         return rack

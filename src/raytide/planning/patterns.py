@@ -1,5 +1,7 @@
 """How nodes could be filled at best, and how Ray is likely to fill them."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from raytide.planning.fill import Filling, Scores
@@ -33,7 +35,7 @@ def propose(
         held = np.minimum(parents.copies, left)[:, filling.items]
         thinned = (held * random.random(held.shape)).astype(np.int64)
         filling.preload(np.where(random.random(held.shape) < THINNED_SHARE, thinned, held))
-    worth = (value[filling.items] / value.max() + 1e-9).astype(np.float32)
+    worth = (value[filling.items] / max(value.max(), 1e-12) + 1e-9).astype(np.float32)
     worth = worth * (1 + 0.05 * random.random(shape, dtype=np.float32))
     need = filling.need.T.astype(np.float32)
     columns = np.flatnonzero(need.any(axis=1))
@@ -59,7 +61,8 @@ def propose(
 
 def expected_value(market: Market, types: Ints, value: Floats, random: Random) -> Floats:
     """What a node of each type is worth when it takes whatever comes, as it does in Ray."""
-    filling = Filling(market, np.repeat(types, REHEARSALS), market.wanted)
+    blind = replace(market, leads=market.fit > 0)  # Ray does not ask what a node was bought for
+    filling = Filling(blind, np.repeat(types, REHEARSALS), market.wanted)
     odds = market.wanted[filling.items].astype(np.float32)
 
     def arrival(rows: Ints) -> Scores:

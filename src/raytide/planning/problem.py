@@ -41,6 +41,7 @@ class Problem:
     demands: tuple[Demand, ...] = ()
     groups: tuple[Group, ...] = ()
     floor: tuple[Demand, ...] = ()
+    leaving: int = 0  # workers whose places will be free soon
     gpu_nodes: GpuNodes = GpuNodes.LAST_RESORT
 
 
@@ -63,7 +64,7 @@ class Squeeze:
     """A request fits no node of the cluster, and only the overall limit keeps its nodes out."""
 
     places: int  # how many workers have to leave
-    spared: frozenset[int]  # the supply that is counted on for something more important
+    spared: tuple[int, ...]  # by supply: the nodes that it, or something as important, counts on
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,6 +44,12 @@ class Rack:
         new = self.source < self.space.types
         return float(self.space.cost[self.source[new]] @ self.count[new])
 
+    @property
+    def placed_value(self) -> float:
+        value = self.space.value.tolist()
+        pairs = zip(self.count.tolist(), self.loads, strict=True)
+        return float(sum(count * copies * value[i] for count, load in pairs for i, copies in load))
+
     def put(
         self, item: int, wanted: int, rows: Mask | None = None, each: Ints | None = None
     ) -> int:

@@ -19,14 +19,17 @@ MAX_ITEMS = 200
 def first_fit(rack: Rack, left: Ints, domain: Mask | None) -> None:
     """Place what fits of `left`, which is reduced to the rest."""
     space = rack.space
-    if not len(rack.source):
+    if not len(rack.source) or not left.any():
         return
+    # What no type can be bought for goes first: it has nowhere else to go.
+    buyable = np.asarray(_leads(rack, domain, last_resort=True).any(axis=0))
+    order = space.order[np.argsort(buyable[space.order], kind="stable")]
     shy = np.zeros(len(left), dtype=np.bool_)
     if space.dispensable_gpu.any():
         # These may ride on a GPU node that is on its way, but are no reason to wait for one.
         shy = _leads(rack, domain, last_resort=False).any(axis=0) & ~space.needs_gpu
     # The second sweep is for the GPU nodes that the first has found a use for.
-    for items in (space.order, space.order[shy[space.order]]):
+    for items in (order, order[shy[order]]):
         for item in items[left[items] > 0].tolist():
             rows = None if domain is None else domain[rack.source]
             if shy[item]:

@@ -8,7 +8,7 @@ from raytide.model.demand import Demand, Purpose, Share
 from raytide.model.plan import Waiting
 from raytide.model.reasons import Reason, Why
 from raytide.planning.explain import why_unplaced
-from raytide.planning.fairness import pack_fairly
+from raytide.planning.fairness import place_fairly
 from raytide.planning.greedy import buy_greedily
 from raytide.planning.linear import buy
 from raytide.planning.master import UnsolvedError
@@ -34,7 +34,17 @@ def solve(problem: Problem) -> Solution:
 
 
 def _verified(space: Space, buyer: Buyer) -> Solution:
-    packing, squeeze = pack_fairly(space, buyer)
+    start = Packing(space, buyer)
+    packing, squeeze = place_fairly(start)
+    packing.place_floor()
+    if space.items.floor and packing.rack.cost > start.rack.cost:
+        # Work can ride on a floor's nodes and a floor on the work's. Either may be the cheaper.
+        start.buy_for_floor()
+        other, its_squeeze = place_fairly(start)
+        other.place_floor()
+        ranks = [(-round(p.rack.placed_value, 9), p.rack.cost) for p in (packing, other)]
+        if ranks[1] < ranks[0] and not squeeze:
+            packing, squeeze = other, its_squeeze
     solution = replace(_solution(packing), squeeze=squeeze)
     verify(space.problem, solution)
     return solution
