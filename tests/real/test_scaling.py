@@ -52,6 +52,7 @@ def test_an_actor_gets_a_worker_with_the_declared_resources(cluster, driver):
     assert {name: worker["Resources"][name] for name in declared} == declared
     cluster.wait_for_workers(("special", "busy"))
     assert cluster.status()["price_per_hour"] == 2.0
+    assert "using CPU, GPU, disk" in cluster.status()["nodes"][0]["reason"]
 
 
 @pytest.mark.core_loop
@@ -89,6 +90,12 @@ def test_a_zero_cpu_actor_and_an_object_each_keep_their_node(cluster, driver):
     assert driver.get("node_type.options(num_cpus=4).remote()") == "cheap"
     cluster.wait_for_workers(("special", "busy"), ("zoned", "busy"))
     assert set(cluster.raylets()) == held
+    cluster.wait(
+        lambda: (
+            {node["type"]: node["reason"] for node in cluster.status()["nodes"]}
+            == {"special": "holding objects", "zoned": "running tasks or actors"}
+        )
+    )
     assert driver.get("actor.pid.remote()") == pid
     assert driver.do("result = len(ray.get(big))") == 2**20
 

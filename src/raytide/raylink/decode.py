@@ -24,6 +24,7 @@ HEAD_RESOURCE = "node:__internal_head__"
 GROUP_LABEL_PREFIX = "_PG_"
 # Work inside a placement group asks for resources like these, which only its bundles provide.
 GROUP_RESOURCE = re.compile(r"_group_(\d+_)?[0-9a-f]{36}$")
+RESOURCE_IN_USE = re.compile(r"Resource: (.+) currently in use\.?")
 NOT_IN = 2
 STATUSES = {2: NodeStatus.DEAD, 3: NodeStatus.IDLE, 4: NodeStatus.DRAINING}
 
@@ -70,9 +71,24 @@ def _node(row: Any) -> RayNode:
         address=row.node_ip_address,
         is_head=HEAD_RESOURCE in row.total_resources,
         # Idle nodes keep their old text.
-        activity=" ".join(sorted(row.node_activity)) if status is NodeStatus.BUSY else "",
+        activity=_activity(row.node_activity) if status is NodeStatus.BUSY else "",
         idle_s=row.idle_duration_ms / 1000,
     )
+
+
+def _activity(lines: Iterable[str]) -> str:
+    """Ray's sentences, one for each resource, as one phrase."""
+    parts, used = set(), set()
+    for line in lines:
+        if not (match := RESOURCE_IN_USE.fullmatch(line)):
+            parts.add("running tasks or actors" if line.startswith("Busy workers") else line)
+        elif GROUP_RESOURCE.search(match[1]):
+            parts.add("holding a placement group")
+        elif match[1] == "object_store_memory":
+            parts.add("holding objects")
+        else:
+            used.add(match[1])
+    return "; ".join(sorted(parts) + [f"using {', '.join(sorted(used))}"] * bool(used))
 
 
 def _selector(message: Any) -> Selector:
