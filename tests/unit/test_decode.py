@@ -5,7 +5,7 @@ from ray.core.generated import autoscaler_pb2
 from raytide.model.demand import Layout
 from raytide.planning.problem import Problem
 from raytide.planning.solve import solve
-from raytide.raylink.decode import decode_state
+from raytide.raylink.decode import NodeDecoder, decode_state
 from tests.support import demand, kind, offers, where
 
 GROUP = "ab" * 18
@@ -29,7 +29,7 @@ def request(*selectors, **resources):
 def decode(requests=(), **fields):
     counted = [{"request": r, "count": n} for r, n in requests]
     state = autoscaler_pb2.ClusterResourceState(pending_resource_requests=counted, **fields)
-    return decode_state(state, "head")
+    return decode_state(state, "head", NodeDecoder())
 
 
 def test_equal_shapes_are_merged_and_work_inside_groups_is_left_out():

@@ -3,8 +3,7 @@ from collections import Counter
 from dataclasses import replace
 from random import Random
 
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+import pytest
 
 from raytide.model.config import GpuNodes, NodeType
 from raytide.model.demand import Strategy, merged
@@ -14,10 +13,7 @@ from raytide.planning.solve import solve
 from tests.support import bought, demand, group, where
 from tests.unit.checker import cheapest, check, fits
 
-seeded = settings(
-    max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
-)
-seeds = st.integers(0, 2**32)
+seeded = pytest.mark.parametrize("seed", [*range(150), 187482])
 
 
 def some_type(random, name, limited):
@@ -90,7 +86,6 @@ def once_launched(problem, solution):
 
 
 @seeded
-@given(seeds)
 def test_every_plan_is_valid_and_accounts_for_every_request(seed):
     problem = some_problem(seed)
     solution = solve(problem)
@@ -108,7 +103,6 @@ def test_every_plan_is_valid_and_accounts_for_every_request(seed):
 
 
 @seeded
-@given(seeds)
 def test_without_limits_all_that_fits_a_type_is_placed(seed):
     problem = some_problem(seed, limited=False)
     placed = check(problem, solve(problem))
@@ -119,7 +113,6 @@ def test_without_limits_all_that_fits_a_type_is_placed(seed):
 
 
 @seeded
-@given(seeds)
 def test_nothing_is_bought_twice(seed):
     problem = some_problem(seed, limited=False)
     later = once_launched(problem, solve(problem))

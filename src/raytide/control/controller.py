@@ -61,6 +61,7 @@ class Controller:
         self._seed = seed or secrets.token_hex(8)
         self._passes = 0
         self._decided_at: float | None = None
+        self._next_pass_at = 0.0
         self._memory = Memory()
         self._events: list[Event] = []
         self._problems: dict[str, str] = {}
@@ -71,6 +72,11 @@ class Controller:
             self.state = State(rebuilt_at=clock())
         self.status: Status | None = None
         self.torn_down = False
+
+    @property
+    def due_at(self) -> float:
+        """When the next pass is due, unless there is news before."""
+        return self._clock() if self._decided_at is None else self._next_pass_at
 
     def configure(self, config: ClusterConfig, tuning: Tuning) -> None:
         self._config, self._tuning, self._decided_at = config, tuning, None
@@ -109,7 +115,7 @@ class Controller:
     def _until_tick(self, now: float) -> float:
         if self._decided_at is None or now < self._decided_at:
             return 0.0
-        return max(0.0, self._decided_at + self._tuning.tick_s - now)
+        return max(0.0, self._next_pass_at - now)
 
     def _take(self, call: Call) -> bool:
         if call.kind in (READ, LIST):
@@ -143,7 +149,7 @@ class Controller:
         events = [*self._events, *plan.events]
         self._store.commit(plan.state, events)
         self.state, self._memory, self._events = plan.state, plan.memory, []
-        self._decided_at = now
+        self._decided_at, self._next_pass_at = now, min(plan.due_at, now + self._tuning.tick_s)
         self._moving = any(view.claim.phase in MOVING for view in plan.nodes)
         self.torn_down = plan.state.teardown and snapshot.knows_all_machines and not plan.nodes
         self._act(plan, snapshot)

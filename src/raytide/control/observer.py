@@ -61,8 +61,9 @@ class Observer:
             self.reading = None if call.error else Reading(call.began_at, call.value)
             return news or before != call.value
         if not call.error:
+            news = news or self.listing is None or self.listing.machines != call.value
             self.listing = Listing(call.began_at, call.value)
-        return True
+        return news
 
     def poll(self, tuning: Tuning, machines_moving: bool) -> float:
         """Start what is due. Returns the seconds until something else is."""

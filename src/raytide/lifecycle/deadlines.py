@@ -15,33 +15,34 @@ def enforce_deadlines(draft: Draft, sighted: bool) -> None:
     """`sighted` is whether both observations are fresh; without that nothing is removed."""
     tuning = draft.tuning
     for claim in draft.within(set(Phase) - {Phase.RUNNING, Phase.TERMINATING}):
-        waited = draft.now - claim.since
         if claim.phase is Phase.ENDED:
-            if waited > tuning.tombstone_s and claim.batch not in draft.batches:
+            # Forgetting is never urgent, so it sets no deadline.
+            if draft.now - claim.since > tuning.tombstone_s and claim.batch not in draft.batches:
                 del draft.claims[claim.id]
         elif claim.phase is Phase.QUEUED:
-            _check_queued(draft, claim, waited)
+            _check_queued(draft, claim)
         elif not sighted:
             continue
         elif claim.phase in PENDING and draft.has_drifted(claim) and claim.id not in draft.nodes:
             draft.retire(claim, TYPE_EDITED)
         elif claim.phase is Phase.DRAINING:
-            if waited > tuning.drain_timeout_s:
+            if draft.reached(claim.since + tuning.drain_timeout_s):
                 return_to_service(draft, claim, "Ray did not answer the drain")
-        elif waited > tuning.start_timeout_s and claim.id not in draft.nodes:
+        elif draft.reached(claim.since + tuning.start_timeout_s) and claim.id not in draft.nodes:
             step = "join Ray" if claim.phase is Phase.STARTING else "get a machine"
             lose(draft, claim, f"it did not {step} within {duration(tuning.start_timeout_s)}")
     for name, backoff in list(draft.backoffs.items()):
-        if draft.now - backoff.until > FORGET_FAILURES_AFTER_S:
+        if draft.reached(backoff.until + FORGET_FAILURES_AFTER_S):
             del draft.backoffs[name]
 
 
-def _check_queued(draft: Draft, claim: Claim, waited: float) -> None:
+def _check_queued(draft: Draft, claim: Claim) -> None:
     """Drop a queued claim that is out of date; its demand is planned afresh in the same pass."""
     backoff = draft.backoffs.get(claim.node_type)
     if backoff and backoff.until > draft.now:
         draft.retire(claim, backoff.reason)
     elif claim.node_type not in draft.config.worker_types or draft.has_drifted(claim):
         draft.retire(claim, TYPE_EDITED)
-    elif waited > draft.tuning.start_timeout_s:
-        draft.retire(claim, Reason(Why.UNNEEDED, f"it was queued for {duration(waited)}"))
+    elif draft.reached(claim.since + draft.tuning.start_timeout_s):
+        waited = duration(draft.now - claim.since)
+        draft.retire(claim, Reason(Why.UNNEEDED, f"it was queued for {waited}"))

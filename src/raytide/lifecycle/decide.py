@@ -79,7 +79,7 @@ def _observe(draft: Draft) -> None:
 
 
 def _scale(draft: Draft, ray: RayState, planner: Planner, may_remove: bool) -> Scaling:
-    memory = remember_doubts(draft.now, ray, remember_free(draft, ray, draft.snapshot.memory))
+    memory = remember_doubts(draft, ray, remember_free(draft, ray, draft.snapshot.memory))
     down = ScaleDown(draft)
     if may_remove:
         down.enforce_limits()
@@ -93,6 +93,7 @@ def _scale(draft: Draft, ray: RayState, planner: Planner, may_remove: bool) -> S
             # Keep nodes for all the demand that shows, but buy only for what is surely there.
             hopeful = situation(draft, ray, without_fragments(memory, hopeful_free(memory)))
             purchases = planner(hopeful.problem).purchases
+            draft.look_again()
     except Exception as error:  # noqa: BLE001 - a fault in planning must not stop the clean-up
         draft.problems["planner"] = f"Planning failed, so scaling is paused: {error!r}"
         return Scaling(memory, drains=tuple(down.drains))
@@ -125,7 +126,7 @@ def _awaiting_their_group(draft: Draft, solution: Solution) -> Iterator[tuple[st
     stalled = {w.group for w in solution.waiting if w.group and w.reason.code in FIRST_BACKOFF_S}
     for claim in draft.claims.values() if stalled else ():
         shares = tuple(share for share in claim.shares if share.group in stalled)
-        if shares and draft.now - claim.created_at < draft.tuning.start_timeout_s:
+        if shares and not draft.reached(claim.created_at + draft.tuning.start_timeout_s):
             yield claim.id, reason_for(shares)
 
 
@@ -137,6 +138,8 @@ def _plan(draft: Draft, scaling: Scaling) -> Plan:
         backoffs=draft.backoffs,
         ledger=_bill(draft),
     )
+    if draft.claims != draft.snapshot.state.claims or not draft.snapshot.knows_all_machines:
+        draft.look_again()  # one step leads to the next, and sets its deadline
     for name, backoff in draft.backoffs.items():
         draft.problems[f"type {name}"] = f"{name}: {backoff.reason.text}"
     return Plan(
@@ -149,6 +152,7 @@ def _plan(draft: Draft, scaling: Scaling) -> Plan:
         waiting=scaling.waiting,
         nodes=tuple(_view(draft, c) for c in draft.claims.values() if c.phase is not Phase.ENDED),
         problems=draft.problems,
+        due_at=draft.due_at,
     )
 
 

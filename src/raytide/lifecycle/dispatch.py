@@ -45,7 +45,7 @@ def dispatch_launches(draft: Draft) -> list[LaunchRequest]:
         requests.append(batch.request)
 
     for token, batch in list(draft.batches.items()):
-        due = token not in in_flight and batch.retry_at <= draft.now
+        due = token not in in_flight and draft.reached(batch.retry_at)
         if due and has_slot(batch.request.node_type.name):
             send(batch)
 
@@ -102,7 +102,7 @@ def dispatch_terminations(draft: Draft, sighted: bool) -> list[tuple[Claim, ...]
     due = [
         claim
         for claim in draft.within({Phase.TERMINATING})
-        if claim.machine_id and claim.id not in busy and claim.retry_at <= draft.now
+        if claim.machine_id and claim.id not in busy and draft.reached(claim.retry_at)
         if claim.node_id or draft.snapshot.state.teardown or read_at > claim.since
     ]
     # After a failure each machine gets a call of its own, so that one cannot hold up the rest.

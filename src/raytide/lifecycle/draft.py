@@ -1,6 +1,7 @@
 """The working copy of the state during one decision. Every claim changes phase through it."""
 
-from collections.abc import Container, Iterator
+import math
+from collections.abc import Iterator, Set
 from dataclasses import replace
 from hashlib import blake2b
 from typing import Any
@@ -14,6 +15,7 @@ from raytide.model.text import duration, plural
 
 # Capacity takes a while to return, whereas a failed start is often a one-off.
 FIRST_BACKOFF_S = {Why.SOLD_OUT: 30.0, Why.REJECTED: 15.0, Why.START_FAILED: 5.0}
+SOON_S = 1.0
 
 
 class Draft:
@@ -30,9 +32,25 @@ class Draft:
         self.problems: dict[str, str] = {}
         self._events: dict[tuple[EventKind, str, str], list[str]] = {}
         self._serial = 0
+        self.due_at = math.inf
 
-    def within(self, phases: Container[Phase]) -> list[Claim]:
+    def within(self, phases: Set[Phase]) -> list[Claim]:
         return [claim for claim in self.claims.values() if claim.phase in phases]
+
+    def reached(self, moment: float) -> bool:
+        """Every deadline is tested here, so that the plan knows when the next one falls."""
+        if moment <= self.now:
+            return True
+        self.due_at = min(self.due_at, moment)
+        return False
+
+    def look_again(self, not_before: float = 0.0) -> None:
+        """For a decision that waits on a newer observation, even one with no news in it."""
+        self.reached(max(not_before, self.now + SOON_S))
+
+    def idle_s(self, node: RayNode) -> float:
+        reading = self.snapshot.reading
+        return reading.state.idle_s.get(node.id, 0.0) if reading else 0.0
 
     def has_drifted(self, claim: Claim) -> bool:
         """Whether its type would be launched differently today."""

@@ -7,6 +7,7 @@ request that seems to fit, and that Ray goes on not placing.
 from collections.abc import Mapping
 from dataclasses import replace
 
+from raytide.lifecycle.draft import Draft
 from raytide.model.demand import Shape, selects
 from raytide.model.ray import RayNode, RayState
 from raytide.model.resources import GPU, UNIT, Amounts, amount_of
@@ -15,7 +16,7 @@ from raytide.model.snapshot import GpuDoubt, Memory
 PATIENCE_S = 10.0
 
 
-def remember_doubts(now: float, ray: RayState, memory: Memory) -> Memory:
+def remember_doubts(draft: Draft, ray: RayState, memory: Memory) -> Memory:
     """A finding stands until the node's free GPU changes, whatever else comes and goes on it."""
     shapes = [shape for shape in memory.being_placed if amount_of(shape.resources, GPU)]
     doubts = {}
@@ -28,8 +29,8 @@ def remember_doubts(now: float, ray: RayState, memory: Memory) -> Memory:
             doubt = GpuDoubt(reported=free, usable=free)
         ask = max((a for a in _asks(node, shapes) if a <= doubt.usable), default=0)
         if ask != doubt.ask:
-            doubt = replace(doubt, ask=ask, since=now)
-        elif ask and now - doubt.since >= PATIENCE_S:
+            doubt = replace(doubt, ask=ask, since=draft.now)
+        if ask and draft.reached(doubt.since + PATIENCE_S):
             doubt = GpuDoubt(reported=free, usable=ask - 1)
         if doubt.ask or doubt.usable < free:
             doubts[node.id] = doubt

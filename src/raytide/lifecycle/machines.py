@@ -112,7 +112,10 @@ def _proves_absence(draft: Draft, listing: Listing, claim: Claim) -> bool:
         return False  # the launch may yet create it
     if claim.phase is Phase.TERMINATING and claim.machine_id and not claim.attempts:
         return False  # listings can skip a machine, so it is told to end at least once
-    return listing.began_at > claim.written_at + draft.tuning.listing_lag_s
+    shown_by = claim.written_at + draft.tuning.listing_lag_s
+    if listing.began_at <= shown_by:
+        draft.look_again(shown_by)
+    return listing.began_at > shown_by
 
 
 def lose(draft: Draft, claim: Claim, text: str) -> None:

@@ -101,7 +101,7 @@ class ScaleDown:
         self._let_go(unit, Reason(Why.UNNEEDED, "no longer needed; about to be cancelled"))
         since = draft.snapshot.memory.unneeded_since.get(unit[0].id, draft.now)
         self.unneeded_since[unit[0].id] = since
-        due = unit[0].phase is Phase.QUEUED or draft.now - since >= draft.tuning.cancel_after_s
+        due = unit[0].phase is Phase.QUEUED or draft.reached(since + draft.tuning.cancel_after_s)
         return due and self._remove(unit, UNNEEDED)
 
     def _expire(self, unit: Unit, launches_go_first: bool) -> None:
@@ -110,17 +110,19 @@ class ScaleDown:
         # Even with no timeout, a new node gets the moment that Ray needs to send it work.
         left_s = max(timeout_s, draft.tuning.settle_s) - idle_s
         text = f"idle for {duration(idle_s)}"
-        refusals = [claim.reason for claim in unit if claim.retry_at > draft.now]
+        refusals = [claim.reason for claim in unit if not draft.reached(claim.retry_at)]
         countdown = Reason(Why.IDLE_TIMEOUT, f"{text}; leaves in {duration(left_s)}", IDLE_ADVICE)
         self._let_go(unit, refusals[0] if refusals else countdown)
-        if left_s <= 0 and not launches_go_first:
+        if left_s > 0:
+            draft.look_again(draft.now + left_s)
+        elif not launches_go_first:
             self._remove(unit, Reason(Why.IDLE, text))
 
     def _remove(self, unit: Unit, reason: Reason) -> bool:
         """Cancel what has not joined and drain what has: all of the unit, or none of it."""
         draft = self._draft
         joined = [claim for claim in unit if claim.phase is Phase.RUNNING]
-        if any(self._work_on(claim) or claim.retry_at > draft.now for claim in joined):
+        if any(self._work_on(claim) or not draft.reached(claim.retry_at) for claim in joined):
             return False
         if joined and self._drain_slots <= 0:
             return False
@@ -178,7 +180,7 @@ class ScaleDown:
             if node is None or node.status is not NodeStatus.IDLE:
                 return -1.0
             # Ray's idle clock can start before the node registers.
-            idle_s = min(idle_s, node.idle_s, draft.now - claim.joined_at)
+            idle_s = min(idle_s, draft.idle_s(node), draft.now - claim.joined_at)
         return idle_s
 
     def _least_missed_first(self, units: Iterable[Unit]) -> list[Unit]:

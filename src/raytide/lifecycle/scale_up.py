@@ -19,7 +19,10 @@ def open_claims(draft: Draft, purchases: tuple[Purchase, ...]) -> None:
     for purchase in purchases:
         node_type = draft.config.worker_types[purchase.node_type]
         reason = reason_to_launch(node_type, purchase.shares)
-        for _ in range(purchase.count):
+        # The rest of a huge order is left to the next passes, but no group or replica is cut.
+        whole = node_type.hosts > 1 or any(share.group for share in purchase.shares)
+        allowed = draft.tuning.max_new_claims - opened.total()
+        for _ in range(purchase.count if whole else min(purchase.count, allowed)):
             if node_type.hosts > 1 and opened[node_type.name] % node_type.hosts == 0:
                 replicas[node_type.name] = draft.new_id("replica")
             opened[node_type.name] += 1

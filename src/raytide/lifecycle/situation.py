@@ -66,7 +66,7 @@ def _offer(
         cause = backoff.reason
         tries = f" ({plural(backoff.streak, 'time')} in a row)" if backoff.streak > 1 else ""
         reason = Reason(cause.code, f"{node_type.name}: {cause.text}{tries}", cause.advice)
-        if backoff.until > draft.now:
+        if not draft.reached(backoff.until):
             room, held_back = 0, reason
         elif cause.code is Why.START_FAILED:
             # A failed start is slow and is billed, so the type has to prove itself again on the

@@ -59,3 +59,4 @@ class Plan:
     waiting: tuple[Waiting, ...]
     nodes: tuple[NodeView, ...]
     problems: Mapping[str, str]  # by topic
+    due_at: float  # when time alone would next change the decision

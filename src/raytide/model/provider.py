@@ -55,6 +55,7 @@ class Machine:
     stopped: bool = False  # it exists but will never run Ray again
     detail: str = ""  # why it stopped
     address: str = ""  # only where it tells this machine from the others
+    preempt_at: float | None = None  # when the cloud has said that it will take the machine back
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """What Ray tells the controller, and what the controller tells Ray."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
@@ -29,8 +30,12 @@ class RayNode:
     address: str = ""
     is_head: bool = False
     activity: str = ""
-    # It grows between any two readings, and that alone is no news.
-    idle_s: float = field(default=0.0, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Drivers:
+    attached: int = 0
+    ever: int = 0  # this shows one that came and went between two readings
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +46,10 @@ class RayState:
     groups: tuple[Group, ...] = ()
     floor: tuple[Demand, ...] = ()
     rival: bool = False  # another autoscaler is at work on this head
+    drivers: Drivers | None = None  # only if they were asked for
     unreadable: tuple[str, ...] = ()  # the records that were set aside
+    # By idle node. It grows between any two readings, and that alone is no news.
+    idle_s: Mapping[str, float] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,10 +66,14 @@ class RayReport:
 class RayLink(Protocol):
     """One head. Methods block, raise when it does not answer, and are safe to repeat."""
 
-    def read(self) -> RayState: ...
+    def read(self, with_drivers: bool = False) -> RayState: ...
 
     def drain(self, head_id: str, node_id: str, message: str) -> str | None:
         """Retire the node if it is idle. Returns Ray's grounds if it refuses."""
+        ...
+
+    def cordon(self, head_id: str, node_id: str, message: str, deadline: float) -> None:
+        """Give the node no more work, as its machine ends at `deadline`. What runs goes on."""
         ...
 
     def report(self, report: RayReport) -> None: ...

@@ -18,6 +18,7 @@ class Tuning:
     settle_s: float = 3.0
 
     # Calls
+    max_new_claims: int = 1000  # in one pass; more than the calls below can carry at once
     ray_call_timeout_s: float = 15.0
     provider_call_timeout_s: float = 60.0
     max_launch_batch: int = 50

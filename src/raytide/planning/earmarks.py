@@ -38,6 +38,13 @@ class Earmarks:
             for item in self._marks
         )
 
+    def trespass(self, rack: Rack, bundles: list[int]) -> int:
+        """On how many kinds of node the bundles are, that were bought for other requests."""
+        marked = {source for sources in self._marks.values() for source in sources}
+        marked -= {source for item in bundles for source in self._marks.get(item, ())}
+        pairs = zip(rack.source.tolist(), rack.loads, strict=True) if marked else ()
+        return sum(s in marked and any(item in bundles for item, _ in load) for s, load in pairs)
+
     def follow(self, rack: Rack, left: Ints, domain: Mask | None) -> None:
         for item, sources in self._marks.items():
             if left[item]:

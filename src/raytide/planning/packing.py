@@ -80,11 +80,12 @@ class Packing:
                 if left.any():
                     failures.append((int(left.sum()), rack, np.flatnonzero(left), domain, layout))
                     continue
-                successes.append(rack)
-                if rack.cost == self.rack.cost:
+                trespass = 0 if domain is None else self._earmarks.trespass(rack, bundles)
+                successes.append(((rack.cost, trespass), rack))
+                if rack.cost == self.rack.cost and not trespass:
                     break
             if successes:
-                self.rack = min(successes, key=lambda rack: rack.cost)
+                _, self.rack = min(successes, key=lambda success: success[0])
                 self.placed_groups.add(g)
                 return True
         _, rack, unplaced, domain, layout = min(failures, key=lambda failure: failure[0])

@@ -5,6 +5,7 @@ The installed Ray supplies the message classes, and older ones lack some fields.
 
 import re
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from raytide.model.demand import (
@@ -31,7 +32,26 @@ STATUSES = {2: NodeStatus.DEAD, 3: NodeStatus.IDLE, 4: NodeStatus.DRAINING}
 T = TypeVar("T")
 
 
-def decode_state(message: Any, head_id: str, rival: bool = False) -> RayState:
+class NodeDecoder:
+    """Decodes only the nodes that have changed since the last message, which most have not."""
+
+    def __init__(self) -> None:
+        self._known: dict[bytes, RayNode] = {}
+
+    def decode(self, rows: Iterable[Any]) -> tuple[tuple[RayNode, ...], dict[str, float]]:
+        """The nodes, and the idle ones' seconds of idleness. It clears the rows' counters."""
+        known, self._known, idle_s = self._known, {}, {}
+        for row in rows:
+            idle_ms = row.idle_duration_ms
+            row.idle_duration_ms = row.node_state_version = 0
+            key = row.SerializeToString(deterministic=True)
+            self._known[key] = node = known.get(key) or _node(row)
+            if node.status is NodeStatus.IDLE:
+                idle_s[node.id] = idle_ms / 1000
+        return tuple(sorted(self._known.values(), key=attrgetter("id"))), idle_s
+
+
+def decode_state(message: Any, head_id: str, decoder: NodeDecoder) -> RayState:
     unreadable: set[str] = set()
 
     def each(records: Iterable[Any], decode: Callable[[Any], T], what: str) -> list[T]:
@@ -45,13 +65,14 @@ def decode_state(message: Any, head_id: str, rival: bool = False) -> RayState:
 
     floor = [r for c in message.cluster_resource_constraints for r in c.resource_requests]
     groups = each(message.pending_gang_resource_requests, _group, "a placement group")
+    nodes, idle_s = decoder.decode(message.node_states)
     return RayState(
         head_id=head_id,
-        nodes=tuple(sorted(map(_node, message.node_states), key=lambda node: node.id)),
+        nodes=nodes,
+        idle_s=idle_s,
         demands=_merged(each(message.pending_resource_requests, _demand, "a request")),
         groups=tuple(group for group in groups if group.layouts),
         floor=_merged(each(floor, _demand, "a request_resources bundle")),
-        rival=rival,
         unreadable=tuple(sorted(unreadable)),
     )
 
@@ -72,7 +93,6 @@ def _node(row: Any) -> RayNode:
         is_head=HEAD_RESOURCE in row.total_resources,
         # Idle nodes keep their old text.
         activity=_activity(row.node_activity) if status is NodeStatus.BUSY else "",
-        idle_s=row.idle_duration_ms / 1000,
     )
 
 

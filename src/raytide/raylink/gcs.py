@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,15 @@ from ray.core.generated import autoscaler_pb2 as scaling
 from ray.core.generated import gcs_service_pb2 as gcs
 
 from raytide.errors import ClusterError
-from raytide.model.ray import RayReport, RayState
+from raytide.model.ray import Drivers, RayReport, RayState
 from raytide.raylink import encode
 from raytide.raylink.access import TLS_SETTINGS, Access
-from raytide.raylink.decode import decode_state
+from raytide.raylink.decode import NodeDecoder, decode_state
 
 AUTOSCALER = "/ray.rpc.autoscaler.AutoscalerStateService/"
 TIMEOUT_S = 5.0
+DRIVER_CHECK_S = 2.0
+RAYS_OWN = "_ray_internal_"  # the start of a namespace
 RIVAL_CHECK_S = 5.0
 RIVAL_SILENCE_S = 16.0  # three of Ray's own passes
 CHANNEL_OPTIONS = (
@@ -35,6 +38,7 @@ class GcsLink:
         self._clock = clock
         self._channel = _open_channel(access)
         self._methods: dict[str, Any] = {}
+        self._decoder = NodeDecoder()
         self._forget_head()
 
     def _forget_head(self) -> None:
@@ -43,11 +47,13 @@ class GcsLink:
         self._next_rival_check = 0.0
         self._rival_marks: tuple[object, ...] = (None, None, None)
         self._rival_until = 0.0
+        self._drivers = Drivers()
+        self._next_driver_check = 0.0
 
     def close(self) -> None:
         self._channel.close()
 
-    def read(self) -> RayState:
+    def read(self, with_drivers: bool = False) -> RayState:
         if not self._head_id:
             path = "/ray.rpc.NodeInfoGcsService/GetClusterId"
             reply = self._call(path, gcs.GetClusterIdRequest(), gcs.GetClusterIdReply, "")
@@ -56,17 +62,18 @@ class GcsLink:
         try:
             if self._clock() >= self._next_rival_check:
                 self._look_for_rival(head_id)
+            if with_drivers and self._clock() >= self._next_driver_check:
+                self._count_drivers(head_id)
             # The request stays empty: a last-seen version above the head's own aborts its GCS.
             reply = self._autoscaler("GetClusterResourceState", head_id)
         except HeadReplacedError:
             self._forget_head()
             raise
-        state = decode_state(
-            reply.cluster_resource_state, head_id, self._clock() < self._rival_until
-        )
+        state = decode_state(reply.cluster_resource_state, head_id, self._decoder)
         if not any(node.is_head for node in state.nodes):
             raise ClusterError(f"the head at {self._access.address} has no raylet running")
-        return state
+        drivers = self._drivers if with_drivers else None
+        return replace(state, rival=self._clock() < self._rival_until, drivers=drivers)
 
     def drain(self, head_id: str, node_id: str, message: str) -> str | None:
         if self._hosts_a_driver(head_id, bytes.fromhex(node_id)):
@@ -80,6 +87,16 @@ class GcsLink:
         )
         return None if reply.is_accepted else reply.rejection_reason_message or "it is not idle"
 
+    def cordon(self, head_id: str, node_id: str, message: str, deadline: float) -> None:
+        self._autoscaler(
+            "DrainNode",
+            head_id,
+            node_id=bytes.fromhex(node_id),
+            reason=scaling.DRAIN_NODE_REASON_PREEMPTION,
+            reason_message=message,
+            deadline_timestamp_ms=max(0, int(deadline * 1000)),
+        )
+
     def report(self, report: RayReport) -> None:
         # An equal version overwrites. Never raising it leaves a rival's reports visible.
         state = encode.autoscaling_state(report, self._report_version)
@@ -89,13 +106,22 @@ class GcsLink:
 
     def _hosts_a_driver(self, head_id: str, node_id: bytes) -> bool:
         """Ray calls such a node idle, yet the driver dies with it."""
+        jobs = self._jobs(head_id)
+        field = "node_id" if jobs and hasattr(jobs[0].driver_address, "node_id") else "raylet_id"
+        return any(getattr(j.driver_address, field) == node_id for j in jobs if not j.is_dead)
+
+    def _count_drivers(self, head_id: str) -> None:
+        # The dashboard attaches drivers of its own, which never leave.
+        jobs = [j for j in self._jobs(head_id) if not j.config.ray_namespace.startswith(RAYS_OWN)]
+        self._drivers = Drivers(attached=sum(not job.is_dead for job in jobs), ever=len(jobs))
+        self._next_driver_check = self._clock() + DRIVER_CHECK_S
+
+    def _jobs(self, head_id: str) -> Any:
         request = gcs.GetAllJobInfoRequest(
             skip_submission_job_info_field=True, skip_is_running_tasks_field=True
         )
         path = "/ray.rpc.JobInfoGcsService/GetAllJobInfo"
-        jobs = self._call(path, request, gcs.GetAllJobInfoReply, head_id).job_info_list
-        field = "node_id" if jobs and hasattr(jobs[0].driver_address, "node_id") else "raylet_id"
-        return any(getattr(j.driver_address, field) == node_id for j in jobs if not j.is_dead)
+        return self._call(path, request, gcs.GetAllJobInfoReply, head_id).job_info_list
 
     def _look_for_rival(self, head_id: str) -> None:
         """Ray's own autoscaler leaves marks, and is running for as long as they keep changing."""

@@ -1,17 +1,19 @@
-"""A cloud with boot times, shortages, late listings and calls that go wrong."""
+"""A cloud with boot times, shortages, preemption, late listings and calls that go wrong."""
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from raytide.model.config import NodeType
 from raytide.model.provider import LaunchRequest, LaunchResult, Machine, Outcome
+from raytide.model.resources import CPU, UNIT, amount_of
 from raytide.sim.node import Node
 from raytide.sim.ray import SimRay
 from raytide.sim.timeline import HangError, Timeline
+
+NOTICE_S = 120.0  # as on EC2
 
 
 class Fault(StrEnum):
@@ -31,6 +33,10 @@ class SimMachine:
     ended_at: float = math.inf
     stopped: str = ""  # why
     node: Node | None = None
+    listed_as: Machine = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.listed_as = Machine(self.id, self.tags)
 
 
 @dataclass(slots=True)
@@ -38,9 +44,11 @@ class Weather:
     """How the cloud behaves just now. Change it at any time."""
 
     boot_s: Callable[[NodeType], float] = lambda node_type: 30.0  # infinite: it never joins
+    life_s: Callable[[NodeType], float] = lambda node_type: math.inf  # until its preemption notice
     listing_lag_s: float = 0.0
     # By type: how many machines can exist at once. Zero is sold out.
     capacity: dict[str, int] = field(default_factory=dict)
+    cpu_quota: float = math.inf  # over all types
     rejected: set[str] = field(default_factory=set)
     crashes_on_boot: set[str] = field(default_factory=set)
     names_machines: bool = True  # if not, a batch's machines carry no claim id, as on EC2
@@ -58,6 +66,7 @@ class SimCloud:
         self._fading: list[SimMachine] = []
         self._answers: dict[str, tuple[LaunchRequest, dict[str, LaunchResult]]] = {}
         self._serial = itertools.count(1)
+        self.has_news = False  # a machine was lost or given notice since the last listing
 
     def launch(self, request: LaunchRequest) -> Mapping[str, LaunchResult]:
         self.launch_calls.append(request)
@@ -65,8 +74,7 @@ class SimCloud:
         if fault is Fault.THROTTLE:
             return dict.fromkeys(request.claim_ids, LaunchResult(Outcome.THROTTLED))
         if request.token not in self._answers:
-            running = Counter(machine.node_type.name for machine in self.machines.values())
-            results = {c: self._launch(request, c, running) for c in request.claim_ids}
+            results = self._launch(request)
             self._answers[request.token] = (request, results)
         first, results = self._answers[request.token]
         assert request == first, "a repeated launch must be identical"
@@ -78,11 +86,9 @@ class SimCloud:
             raise ConnectionError("the listing failed")
         then = self._timeline.now - self.weather.listing_lag_s
         self._fading = [machine for machine in self._fading if machine.ended_at > then]
-        return [
-            Machine(machine.id, machine.tags, bool(machine.stopped), machine.stopped)
-            for machine in (*self.machines.values(), *self._fading)
-            if machine.created_at <= then
-        ]
+        self.has_news = False
+        machines = (*self.machines.values(), *self._fading)
+        return [machine.listed_as for machine in machines if machine.created_at <= then]
 
     def terminate(self, machine_ids: Sequence[str]) -> None:
         faults = [self._before("terminate", machine_id) for machine_id in machine_ids]
@@ -115,10 +121,19 @@ class SimCloud:
 
         if math.isfinite(boot_s := self.weather.boot_s(node_type)):
             self._timeline.after(boot_s, boot)
+        if math.isfinite(life_s := self.weather.life_s(node_type)):
+            self._timeline.after(life_s, lambda: self.preempt(machine))
         return machine
 
+    def preempt(self, machine: SimMachine, notice_s: float = NOTICE_S) -> None:
+        if machine.listed_as.preempt_at is None:
+            machine.listed_as = replace(machine.listed_as, preempt_at=self._timeline.now + notice_s)
+            self.has_news = True
+            self._timeline.after(notice_s, lambda: self.stop(machine, "preempted"))
+
     def stop(self, machine: SimMachine, why: str) -> None:
-        machine.stopped = why
+        machine.stopped, self.has_news = why, True
+        machine.listed_as = replace(machine.listed_as, stopped=True, detail=why)
         if machine.node:
             self._ray.lose(machine.node)
 
@@ -129,15 +144,24 @@ class SimCloud:
             if machine.node:
                 self._ray.lose(machine.node)
 
-    def _launch(self, request: LaunchRequest, claim_id: str, running: Counter[str]) -> LaunchResult:
-        name = request.node_type.name
-        if name in self.weather.rejected:
-            return LaunchResult(Outcome.REJECTED, detail="the image does not exist")
-        if running[name] >= self.weather.capacity.get(name, math.inf):
-            return LaunchResult(Outcome.NO_CAPACITY, detail="sold out")
-        running[name] += 1
-        tags = request.tags_for(claim_id) if self.weather.names_machines else request.tags
-        return LaunchResult(Outcome.LAUNCHED, self.create(request.node_type, tags, claim_id).id)
+    def _launch(self, request: LaunchRequest) -> dict[str, LaunchResult]:
+        weather, node_type, results = self.weather, request.node_type, {}
+        types = [machine.node_type for machine in self.machines.values()]
+        stock = weather.capacity.get(node_type.name, math.inf)
+        stock -= sum(other.name == node_type.name for other in types)
+        quota = weather.cpu_quota * UNIT - sum(amount_of(other.amounts, CPU) for other in types)
+        for number, claim_id in enumerate(request.claim_ids, 1):
+            if node_type.name in weather.rejected:
+                result = LaunchResult(Outcome.REJECTED, detail="the image does not exist")
+            elif number > stock:
+                result = LaunchResult(Outcome.NO_CAPACITY, detail="sold out")
+            elif number * amount_of(node_type.amounts, CPU) > quota:
+                result = LaunchResult(Outcome.NO_CAPACITY, detail="over the quota of CPUs")
+            else:
+                tags = request.tags_for(claim_id) if weather.names_machines else request.tags
+                result = LaunchResult(Outcome.LAUNCHED, self.create(node_type, tags, claim_id).id)
+            results[claim_id] = result
+        return results
 
     def _before(self, call: str, subject: str) -> Fault | None:
         fault = self.weather.fault(call, subject)

@@ -21,6 +21,14 @@ class Task:
     done: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class Run:
+    shape: Shape
+    started_at: float
+    ended_at: float
+    completed: bool
+
+
 @dataclass(eq=False, slots=True)
 class Gang:
     id: str

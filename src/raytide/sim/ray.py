@@ -4,13 +4,11 @@ import itertools
 import math
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from random import Random
 
 from raytide.model.config import NodeType
 from raytide.model.demand import Demand, Group, Layout, Shape, Strategy
-from raytide.model.ray import NodeStatus, RayNode, RayReport, RayState
-from raytide.model.resources import amounts
+from raytide.model.ray import Drivers, NodeStatus, RayNode, RayReport, RayState
 from raytide.sim.node import Gang, Node, Task
 from raytide.sim.scheduler import Scheduler
 from raytide.sim.timeline import HangError, Timeline
@@ -24,10 +22,11 @@ class SimRay:
     def __init__(self, timeline: Timeline, random: Random, head: NodeType) -> None:
         self._timeline, self._head_type = timeline, head
         self.scheduler = Scheduler(timeline, random, self._touch)
-        self.scheduler.on_start = self._note_start
+        self.scheduler.on_start.append(self._note_start)
         self.floor: tuple[Demand, ...] = ()
         self.reachable = True
         self.rival = False
+        self.drivers = Drivers()  # those that are attached; work that runs needs none here
         self.report_lag_s = 0.2
         self.refuses_drains: set[str] = set()  # instance ids
         self.last_report: RayReport | None = None
@@ -35,13 +34,20 @@ class SimRay:
         self._rows: dict[str, RayNode] = {}
         self._dead: deque[RayNode] = deque(maxlen=DEAD_ROWS_KEPT)
         self._just_placed: deque[tuple[float, Shape]] = deque()
+        self._read_at = self._settled_at = 0.0
         self._start_head()
+
+    @property
+    def has_news(self) -> bool:
+        """Whether work or nodes have come or gone since the last reading, or are yet to show."""
+        return self._read_at <= self._settled_at
 
     # What users do
 
     def submit(self, shape: Shape, count: int = 1, duration_s: float = math.inf) -> list[Task]:
         tasks = [Task(shape, duration_s, self._timeline.now) for _ in range(count)]
         self.scheduler.enqueue(tasks)
+        self._stir()
         return tasks
 
     def submit_group(
@@ -50,12 +56,14 @@ class SimRay:
         gang = Gang(f"{next(self._serial):08x}", strategy)
         gang.bundles = [Task(shape, duration_s, self._timeline.now, gang) for shape in bundles]
         self.scheduler.enqueue_gang(gang)
+        self._stir()
         return gang.bundles
 
     def finish(self, tasks: Iterable[Task]) -> None:
         # Those that wait go first, or they would start in the place of those that run.
         for task in sorted(tasks, key=lambda task: task.node is not None):
             self.scheduler.finish(task)
+        self._stir()
 
     # What machines do
 
@@ -65,6 +73,7 @@ class SimRay:
         node.joined_at = node.idle_since = self._timeline.now
         self.scheduler.nodes[node.id] = node
         self.scheduler.offer(node)
+        self._stir()
         return node
 
     def lose(self, node: Node) -> None:
@@ -73,13 +82,8 @@ class SimRay:
             node.silent = True
             self._timeline.after(DEATH_NOTICED_AFTER_S, lambda: self._bury(node))
 
-    def cordon(self, node: Node) -> None:
-        """The node takes no more work, and dies when the work that it has is done."""
-        node.draining = True
-        self._touch(node)
-
-    def restart_head(self) -> None:
-        """The workers do not rejoin. Their work is submitted again."""
+    def stop_head(self) -> None:
+        """The workers go with it. Their work waits for the next head."""
         nodes = list(self.scheduler.nodes.values())
         for node in nodes:
             node.dead = True
@@ -87,21 +91,28 @@ class SimRay:
             self.scheduler.evict(node)
         self._rows.clear()
         self._dead.clear()
+
+    def restart_head(self) -> None:
+        self.stop_head()
         self._start_head()
 
     # What the controller does
 
-    def read(self) -> RayState:
+    def read(self, with_drivers: bool = False) -> RayState:
         self._answer(self.head_id)
         now = self._timeline.now
-        rows = []
-        for node in self.scheduler.nodes.values():
-            row = self._rows.get(node.id) or self._rows.setdefault(node.id, self._row(node))
-            idle = row.status is NodeStatus.IDLE
-            rows.append(replace(row, idle_s=now - node.idle_since) if idle else row)
-        groups = tuple(_group(gang) for gang in self.scheduler.gangs)
+        nodes, rows = self.scheduler.nodes.values(), self._rows
+        live = [rows.get(node.id) or rows.setdefault(node.id, self._row(node)) for node in nodes]
+        self._read_at = now
         return RayState(
-            self.head_id, (*rows, *self._dead), self._demands(), groups, self.floor, self.rival
+            head_id=self.head_id,
+            nodes=(*live, *self._dead),
+            demands=self._demands(),
+            groups=tuple(_group(gang) for gang in self.scheduler.gangs),
+            floor=self.floor,
+            rival=self.rival,
+            drivers=self.drivers if with_drivers else None,
+            idle_s={node.id: now - node.idle_since for node in nodes if not node.tasks},
         )
 
     def drain(self, head_id: str, node_id: str, message: str) -> str | None:
@@ -115,6 +126,12 @@ class SimRay:
             return "the node is no longer idle"
         self._bury(node)
         return None
+
+    def cordon(self, head_id: str, node_id: str, message: str, deadline: float) -> None:
+        self._answer(head_id)
+        if node := self.scheduler.nodes.get(node_id):
+            node.draining = True
+            self._touch(node)
 
     def report(self, report: RayReport) -> None:
         self._answer(report.head_id)
@@ -134,9 +151,14 @@ class SimRay:
             self.scheduler.evict(node)
             self._rows.pop(node.id, None)
             self._dead.append(RayNode(node.id, NodeStatus.DEAD, node.instance_id))
+            self._stir()
+
+    def _stir(self) -> None:
+        self._settled_at = self._timeline.now + self.report_lag_s
 
     def _touch(self, node: Node) -> None:
         self._rows.pop(node.id, None)
+        self._stir()
         if node.draining and not node.tasks:
             self._bury(node)
 
@@ -176,7 +198,3 @@ def _group(gang: Gang) -> Group:
     missing = Counter(b.shape for b in gang.bundles if not b.node and not b.done)
     bundles = tuple(Demand(shape, count) for shape, count in sorted(missing.items()))
     return Group(gang.id, gang.strategy, (Layout(bundles),))
-
-
-def shape_of(**resources: float) -> Shape:
-    return Shape(amounts(resources))

@@ -17,7 +17,8 @@ class Scheduler:
         self.nodes: dict[str, Node] = {}  # those that Ray counts as alive
         self.queues: dict[Shape, deque[Task]] = {}
         self.gangs: list[Gang] = []  # those with bundles to place
-        self.on_start: Callable[[Task], None] = lambda task: None
+        self.on_start: list[Callable[[Task], None]] = []
+        self.on_stop: list[Callable[[Task], None]] = []  # done, or evicted
         self.restarted_tasks = 0
 
     def enqueue(self, tasks: Sequence[Task]) -> None:
@@ -54,7 +55,7 @@ class Scheduler:
             return
         task.done = True
         if node := task.node:
-            node.release(task)
+            self._stop(task, node)
             node.idle_since = self._timeline.now
             self.offer(node)
             self._touched(node)
@@ -71,7 +72,7 @@ class Scheduler:
         tasks = list(node.tasks)
         self.restarted_tasks += len(tasks)
         for task in tasks:
-            node.release(task)
+            self._stop(task, node)
         self.enqueue([task for task in tasks if not task.gang])
         for gang in dict.fromkeys(task.gang for task in tasks if task.gang):
             self.enqueue_gang(gang)
@@ -117,6 +118,11 @@ class Scheduler:
             node.take(bundle)
         return True
 
+    def _stop(self, task: Task, node: Node) -> None:
+        node.release(task)
+        for listener in self.on_stop:
+            listener(task)
+
     def _start(self, task: Task) -> None:
         assert task.node
         node, now = task.node, self._timeline.now
@@ -124,7 +130,8 @@ class Scheduler:
         if task.waited_s is None:
             task.waited_s = now - task.submitted_at
         self._touched(node)
-        self.on_start(task)
+        for listener in self.on_start:
+            listener(task)
 
         def end() -> None:
             if task.node is node and task.started_at == now and not node.silent:

@@ -16,7 +16,10 @@ class Timeline:
         self._serial = itertools.count()
 
     def after(self, seconds: float, action: Callable[[], None]) -> None:
-        heapq.heappush(self._queue, (self.now + seconds, next(self._serial), action))
+        self.at(self.now + seconds, action)
+
+    def at(self, moment: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._queue, (moment, next(self._serial), action))
 
     @property
     def next_at(self) -> float:
@@ -40,6 +43,7 @@ class VirtualRunner:
         self._timeline, self._latency_s = timeline, latency_s
         self._survives: Callable[[], bool] = lambda: True
         self.has_news = False
+        self.unanswered = 0
 
     def start(self, work: Callable[[], Any], done: Done) -> None:
         def arrive() -> None:
@@ -57,7 +61,9 @@ class VirtualRunner:
         def finish(value: Any, error: Exception | None) -> None:
             done(value, error)
             self.has_news = True
+            self.unanswered -= 1
 
+        self.unanswered += 1
         self._timeline.after(self._latency_s(), arrive)
 
     def crash(self, already_sent: Callable[[], bool]) -> None:

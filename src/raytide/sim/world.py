@@ -15,6 +15,7 @@ from raytide.store.memory import MemoryStore
 UID = "sim"
 START = 1_800_000_000.0
 TUNING = Tuning(ray_poll_s=1.0, listing_lag_s=10.0)
+LOOK_AHEAD_S = 0.5
 
 
 class World:
@@ -34,6 +35,9 @@ class World:
         self.store = MemoryStore()
         self.latency_s: Callable[[], float] = lambda: 0.01
         self.after_step: Callable[[], None] = lambda: None
+        # Leave out the polls that could bring no news. It needs calls to be quick, and whoever
+        # changes the world by hand to do so through the methods of `ray` and `cloud`.
+        self.skips_calm = False
         self._lives = 0
         self._start_controller(after_s=0.0)
 
@@ -44,6 +48,11 @@ class World:
     @property
     def status(self) -> Status:
         return self.store.status
+
+    @property
+    def calm_s(self) -> float:
+        """How long it is until anything happens."""
+        return min(self._wake_at(), self.timeline.next_at) - self.timeline.now
 
     def configure(self, config: ClusterConfig) -> None:
         self.config = config
@@ -62,12 +71,19 @@ class World:
         while not condition():
             if self.timeline.now >= end:
                 return False
-            self.timeline.advance(min(self._due_at, self.timeline.next_at, end))
-            if self._runner.has_news or self.timeline.now >= self._due_at:
+            self.timeline.advance(min(self._wake_at(), self.timeline.next_at, end))
+            if self._runner.has_news or self.timeline.now >= self._wake_at():
                 self._runner.has_news = False
                 self._step()
                 self.after_step()
         return True
+
+    def _wake_at(self) -> float:
+        stirring = self._runner.unanswered or self.ray.has_news or self.cloud.has_news
+        if stirring or not self.skips_calm:
+            return max(self._due_at, self.timeline.now)
+        # Early enough for the next pass to have a fresh reading.
+        return max(self._due_at, self.controller.due_at - LOOK_AHEAD_S, self.timeline.now)
 
     def _step(self) -> None:
         # The floor keeps a wait that is too small to add to the clock from stalling it.

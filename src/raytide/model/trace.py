@@ -1,0 +1,17 @@
+"""Work over time, to be replayed in the simulator."""
+
+from dataclasses import dataclass
+
+from raytide.model.demand import Shape, Strategy
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    at_s: float  # after the trace's first
+    duration_s: float  # once it has started
+    shape: Shape
+    count: int = 1
+    group: Strategy | None = None  # if set, the copies are the bundles of one placement group
+
+
+Trace = tuple[Submission, ...]  # in order of time

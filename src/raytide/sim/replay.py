@@ -1,0 +1,92 @@
+"""Plays one trace on several clusters, for the same length of time on each."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from raytide.model.config import ClusterConfig
+from raytide.model.trace import Trace
+from raytide.model.tuning import Tuning
+from raytide.sim.conditions import Conditions
+from raytide.sim.node import Run, Task
+from raytide.sim.world import START, World
+
+# The controller's own settings, but for two that would only spend time: it reads Ray less often,
+# and passes that nothing is due for are rare.
+TUNING = Tuning(ray_poll_s=1.0, tick_s=60.0)
+REPORT_LAG_S = 0.5  # Ray gathers demand once a second
+GIVE_UP_AFTER_S = 24 * 3600.0
+MAX_COOL_DOWN_S = 3600.0
+LEAVING_S = 30.0
+STRIDE_S = 10.0
+
+
+class Replay:
+    def __init__(self, world: World, trace: Trace) -> None:
+        self.world = world
+        self.tasks: list[Task] = []
+        self.runs: list[Run] = []
+        self._trace, self._submitted = trace, 0
+        self._running = self._done = 0
+        self._progress_at = START
+        self.shut_down_at = math.inf
+        world.skips_calm, world.ray.report_lag_s = True, REPORT_LAG_S
+        world.ray.scheduler.on_start.append(self._note_start)
+        world.ray.scheduler.on_stop.append(self._note_stop)
+        world.after_step = self._follow_teardown
+        self._submit()
+
+    def play(self) -> float:
+        """Until the work is done or can make no progress. Returns when it last made any."""
+        while self._submitted < len(self._trace) or self._done < len(self.tasks):
+            stalled = self._submitted == len(self._trace) and not self._running
+            if stalled and self.world.timeline.now - self._progress_at > GIVE_UP_AFTER_S:
+                break
+            self.world.run(max(STRIDE_S, self.world.calm_s))
+        return self._progress_at - START
+
+    def _submit(self) -> None:
+        ray, trace = self.world.ray, self._trace
+        self._progress_at = self.world.timeline.now
+        at_s = trace[self._submitted].at_s
+        while self._submitted < len(trace) and (row := trace[self._submitted]).at_s == at_s:
+            if row.group:
+                self.tasks += ray.submit_group(row.group, [row.shape] * row.count, row.duration_s)
+            else:
+                self.tasks += ray.submit(row.shape, row.count, row.duration_s)
+            self._submitted += 1
+        if self._submitted < len(trace):
+            self.world.timeline.at(START + trace[self._submitted].at_s, self._submit)
+
+    def _follow_teardown(self) -> None:
+        if self.world.controller.state.teardown and self.shut_down_at == math.inf:
+            self.shut_down_at = self._progress_at = self.world.timeline.now
+            self.world.ray.stop_head()
+
+    def _note_start(self, task: Task) -> None:
+        self._running += 1
+
+    def _note_stop(self, task: Task) -> None:
+        assert task.started_at is not None
+        self._running -= 1
+        self.runs.append(Run(task.shape, task.started_at, self.world.timeline.now, task.done))
+        if task.done:
+            self._done += 1
+            self._progress_at = self.world.timeline.now
+
+
+def replay_of(config: ClusterConfig, trace: Trace, conditions: Conditions, seed: int) -> Replay:
+    start_timeout_s = config.provider_settings.get("start_timeout_s") or TUNING.start_timeout_s
+    world = World(config, seed=seed, tuning=replace(TUNING, start_timeout_s=start_timeout_s))
+    conditions.impose(world, seed)
+    return Replay(world, trace)
+
+
+def play_all(replays: Sequence[Replay]) -> float:
+    """Returns the length of their common window: the slowest one's work, and its idle timeouts."""
+    types = [t for replay in replays for t in replay.world.config.worker_types.values()]
+    cool_down_s = min(max((t.idle_timeout_s for t in types), default=0.0), MAX_COOL_DOWN_S)
+    window_s = math.ceil(max(replay.play() for replay in replays) + cool_down_s + LEAVING_S)
+    for replay in replays:
+        replay.world.run(window_s - replay.world.elapsed_s)
+    return window_s
