@@ -104,7 +104,9 @@ def test_a_draining_node_is_no_capacity_yet_counts_toward_the_limit():
     w.ray.submit(shape(CPU=1), 6)
     w.run(60)
     assert ever_launched(w) == {"cpu4": 2}
-    assert [(x.demand.count, x.reason.code) for x in w.status.waiting] == [(2, "at_limit")]
+    work, replacement = w.status.waiting
+    assert (work.demand.count, work.reason.code) == (2, "at_limit")
+    assert (replacement.purpose, replacement.reason.code) == ("replacement", "at_limit")
 
 
 @pytest.mark.parametrize("as_group", [False, True])

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from raytide.model.config import GpuNodes
 from raytide.model.demand import Layout, Purpose, Share
+from raytide.model.policy import GpuNodes
 from raytide.model.resources import amounts
 from raytide.planning import linear, master
 from raytide.planning import solve as solving

@@ -5,8 +5,9 @@ from random import Random
 
 import pytest
 
-from raytide.model.config import GpuNodes, NodeType
+from raytide.model.config import NodeType
 from raytide.model.demand import Strategy, merged
+from raytide.model.policy import GpuNodes
 from raytide.model.resources import amounts, is_accelerated
 from raytide.planning.problem import Offer, Problem, Supply
 from raytide.planning.solve import solve

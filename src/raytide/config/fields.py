@@ -96,7 +96,11 @@ def spell_resources(resources: Any) -> Any:
         name = _CANONICAL.get(str(key).lower(), key)
         if name in spelt:
             raise fault(f"sets {name} a second time. Keep only one.", key)
-        if name in BYTE_RESOURCES and isinstance(value, str) and not value.isdigit():
+        if (
+            name in BYTE_RESOURCES
+            and isinstance(value, str)
+            and not re.fullmatch(r"\d+|.*%", value)
+        ):
             try:
                 if not re.fullmatch(r"\d+(\.\d+)? *[a-zA-Z]+", value):
                     raise ValueError(value)

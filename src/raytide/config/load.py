@@ -13,8 +13,9 @@ from pydantic_core import to_jsonable_python
 from raytide.config import schema
 from raytide.config.document import Document, parse, read_file
 from raytide.config.fields import near_miss, nearest, validate
+from raytide.config.policy import policy_of
 from raytide.config.schema import ClusterFile, ProviderSection, TypeSection
-from raytide.model.config import PROVIDER_ENTRY_POINTS, ClusterConfig, NodeType, Policy
+from raytide.model.config import PROVIDER_ENTRY_POINTS, ClusterConfig, NodeType
 from raytide.model.resources import CPU, GPU, amounts
 
 TYPES = "available_node_types"
@@ -51,15 +52,16 @@ def parse_config(content: bytes, path: Path) -> ClusterConfig:
             f"the types' min_workers add up to {least}, above `max_workers: {max_workers}`. "
             f"Raise it to {least} or lower them.",
         )
+    head = _node_type(document, file, file.head_node_type, file.head_node)
     return ClusterConfig(
         name=file.cluster_name,
-        head=_node_type(document, file, file.head_node_type, file.head_node),
+        head=head,
         worker_types=workers,
         max_workers=max_workers,
         provider=provider["type"],
         provider_settings=provider,
         upscaling_speed=file.upscaling_speed,
-        policy=Policy(**dict(file.policy)),
+        policy=policy_of(document, file.policy, head, workers),
         source=str(path.absolute()),
         content=content,
         warnings=tuple(_warnings(document, workers, provider["type"])),

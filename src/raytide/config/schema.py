@@ -12,12 +12,11 @@ from raytide.config.fields import (
     Name,
     Number,
     Section,
-    choice,
     fault,
     matching,
     spell_resources,
 )
-from raytide.model.config import GpuNodes
+from raytide.config.policy import PolicySection
 from raytide.model.resources import GPU, MAX_QUANTITY
 
 MAX_GPUS = 1024
@@ -77,10 +76,6 @@ class TypeSection(Section):
         if 0 < resources.get("object_store_memory", 0) < MIN_OBJECT_STORE_BYTES:
             raise fault("must be at least 75MiB, the least that Ray takes.", "object_store_memory")
         return resources
-
-
-class PolicySection(Section):
-    gpu_nodes_for_cpu_work: Annotated[GpuNodes, BeforeValidator(choice)] = GpuNodes.LAST_RESORT
 
 
 class ClusterFile(Section):

@@ -11,7 +11,7 @@ from raytide.control import reporting
 from raytide.control.calls import Call, Calls, Runner
 from raytide.control.observer import LIST, READ, Observer
 from raytide.errors import ClusterError
-from raytide.lifecycle.decide import Planner, decide
+from raytide.lifecycle.decide import decide
 from raytide.model.claims import Phase
 from raytide.model.config import ClusterConfig
 from raytide.model.plan import Event, EventKind, Plan
@@ -20,6 +20,7 @@ from raytide.model.ray import RayLink, RayReport
 from raytide.model.snapshot import Answers, InFlight, Memory, Snapshot, State
 from raytide.model.status import Status
 from raytide.model.tuning import Tuning
+from raytide.planning.problem import Planner
 from raytide.planning.solve import solve
 from raytide.store import Store
 
@@ -56,8 +57,8 @@ class Controller:
         self._provider, self._link, self._store, self._clock = provider, link, store, clock
         self._calls = Calls(runner)
         self._observer = Observer(link, provider, self._calls, clock)
-        # An unchanged situation is not planned again. A pass can pose two.
-        self._planner = lru_cache(maxsize=2)(planner)
+        # An unchanged situation is not planned again. A pass can pose four.
+        self._planner = lru_cache(maxsize=4)(planner)
         self._seed = seed or secrets.token_hex(8)
         self._passes = 0
         self._decided_at: float | None = None
@@ -109,7 +110,8 @@ class Controller:
         news = [self._take(call) for call in ended]
         if any(news) or not self._until_tick(now):
             self._pass(now, _answers(ended))
-        wait_s = self._observer.poll(self._tuning, self._moving)
+        with_drivers = self._config.policy.idle_cluster_timeout_s is not None
+        wait_s = self._observer.poll(self._tuning, self._moving, with_drivers)
         return min(wait_s, self._until_tick(self._clock()))
 
     def _until_tick(self, now: float) -> float:
@@ -169,6 +171,10 @@ class Controller:
             for claim in plan.drains:
                 drain = partial(self._link.drain, ray.head_id, claim.node_id, claim.reason.text)
                 start(DRAIN, claim.id, drain, now, tuning.ray_call_timeout_s)
+            for claim in plan.cordons:
+                notice = ("the provider is taking the machine back", claim.preempt_at or now)
+                cordon = partial(self._link.cordon, ray.head_id, claim.node_id, *notice)
+                start(DRAIN, claim.id, cordon, now, tuning.ray_call_timeout_s)
 
     def _report(self, plan: Plan, snapshot: Snapshot) -> None:
         ray = snapshot.fresh_ray

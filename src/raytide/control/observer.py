@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from raytide.control.calls import Call, Calls
 from raytide.model.provider import Provider
@@ -65,7 +66,7 @@ class Observer:
             self.listing = Listing(call.began_at, call.value)
         return news
 
-    def poll(self, tuning: Tuning, machines_moving: bool) -> float:
+    def poll(self, tuning: Tuning, machines_moving: bool, with_drivers: bool) -> float:
         """Start what is due. Returns the seconds until something else is."""
         now, waits = self._clock(), []
         if self._link:
@@ -76,7 +77,8 @@ class Observer:
             waits.append(self._ray.wait_s(now, period_s, slowest_s=0.25))
             if not waits[-1]:
                 self._ray.running, self._ray.began_at = True, now
-                self._calls.start(READ, None, self._link.read, now, tuning.ray_call_timeout_s)
+                read = partial(self._link.read, with_drivers)
+                self._calls.start(READ, None, read, now, tuning.ray_call_timeout_s)
         period_s = tuning.busy_listing_poll_s if machines_moving else tuning.listing_poll_s
         waits.append(self._machines.wait_s(now, period_s, tuning.max_retry_delay_s / 2))
         if not waits[-1]:

@@ -39,11 +39,21 @@ def status(plan: Plan, config: ClusterConfig, ready: bool, problems: Mapping[str
         ready=ready,
         config_digest=config.digest,
         nodes=tuple(
-            NodeLine(c.id, c.node_type, view.state, view.reason, c.price_per_hour, c.created_at)
+            NodeLine(
+                claim.id,
+                claim.node_type,
+                view.state,
+                view.reason,
+                claim.price_per_hour,
+                claim.created_at,
+                config.has_edited(claim.node_type, claim.fingerprint),
+            )
             for view in plan.nodes
-            for c in [view.claim]
+            for claim in [view.claim]
         ),
         waiting=plan.waiting,
         problems={**problems, **plan.problems},
         estimated_types=tuple(t.name for t in types if t.price_is_estimate and t.price_per_hour),
+        max_price_per_hour=config.policy.max_price_per_hour,
+        max_total_cost=config.policy.max_total_cost,
     )

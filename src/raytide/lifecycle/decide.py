@@ -1,68 +1,59 @@
 """The one decision: from a snapshot to a plan. The same snapshot always gives the same plan."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from raytide.lifecycle.answers import take_answers
+from raytide.lifecycle.budget import watch_spending
 from raytide.lifecycle.deadlines import enforce_deadlines
 from raytide.lifecycle.dispatch import close_batches, dispatch_launches, dispatch_terminations
-from raytide.lifecycle.draft import FIRST_BACKOFF_S, Draft
-from raytide.lifecycle.fragments import remember_doubts, without_fragments
+from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.machines import match_machines, notice_losses
 from raytide.lifecycle.nodes import follow_nodes, match_nodes
+from raytide.lifecycle.preemption import due_cordons, take_notices
 from raytide.lifecycle.replicas import retire_broken_replicas
-from raytide.lifecycle.scale_down import ScaleDown
-from raytide.lifecycle.scale_up import open_claims, reason_for
-from raytide.lifecycle.settling import hopeful_free, remember_free
-from raytide.lifecycle.situation import Situation, situation
-from raytide.model.claims import Claim, Phase
+from raytide.lifecycle.scaling import Scaling, scale
+from raytide.model.claims import ALIVE, Claim, Phase
 from raytide.model.ledger import Ledger
-from raytide.model.plan import NodeView, Plan, Waiting
-from raytide.model.ray import NodeStatus, RayState
+from raytide.model.plan import NodeView, Plan
+from raytide.model.ray import NodeStatus
 from raytide.model.reasons import Reason, Why
 from raytide.model.snapshot import Memory, Snapshot
-from raytide.planning.problem import Problem, Solution
+from raytide.model.text import duration
+from raytide.planning.problem import Planner
 from raytide.planning.solve import solve
-
-Planner = Callable[[Problem], Solution]
 
 RIVAL = "Another autoscaler is running on this head. Nothing is scaled until it stops."
 TEARDOWN = Reason(Why.TEARDOWN, "the cluster is being torn down")
 BLIND = Reason(Why.BLIND, "left alone while scaling is paused")
-PREEMPTED = Reason(Why.PREEMPTED, "Ray is draining it; it leaves when its work ends")
-
-
-@dataclass(frozen=True, slots=True)
-class Scaling:
-    memory: Memory
-    waiting: tuple[Waiting, ...] = ()
-    drains: tuple[Claim, ...] = ()
+DRAINED_BY_ANOTHER = Reason(Why.PREEMPTED, "Ray is draining it; it leaves when its work ends")
 
 
 def decide(snapshot: Snapshot, planner: Planner = solve) -> Plan:
-    draft = Draft(snapshot)
-    ray, teardown = snapshot.fresh_ray, snapshot.state.teardown
+    draft, ray = Draft(snapshot), snapshot.fresh_ray
     take_answers(draft)
-    if ray and ray.rival and not teardown:
+    if ray and ray.rival and not draft.teardown:
         draft.problems["rival"] = RIVAL
         return _plan(draft, Scaling(Memory()))
 
     sighted = ray is not None and snapshot.fresh_listing is not None
     _observe(draft)
     enforce_deadlines(draft, sighted)
+    if not draft.teardown:
+        watch_spending(draft)
     retire_broken_replicas(draft)
     scaling = Scaling(Memory())
-    if teardown:
-        for claim in list(draft.claims.values()):
+    if draft.teardown:
+        for claim in draft.within(ALIVE):
             draft.retire(claim, TEARDOWN)
     elif ray and snapshot.knows_all_machines:  # or launching could double those to be adopted
-        scaling = _scale(draft, ray, planner, sighted)
+        scaling = scale(draft, ray, planner, sighted)
     close_batches(draft)
-    launches = dispatch_launches(draft) if ray and not teardown else []
-    terminations = dispatch_terminations(draft, sighted)
-    return replace(
-        _plan(draft, scaling), launches=tuple(launches), terminations=tuple(terminations)
-    )
+    acts = ray is not None and not draft.teardown
+    launches = tuple(dispatch_launches(draft) if acts and not draft.halt else ())
+    cordons = tuple(due_cordons(draft) if acts else ())
+    terminations = tuple(dispatch_terminations(draft, sighted))
+    plan = _plan(draft, scaling)
+    return replace(plan, launches=launches, cordons=cordons, terminations=terminations)
 
 
 def _observe(draft: Draft) -> None:
@@ -74,60 +65,9 @@ def _observe(draft: Draft) -> None:
         notice_losses(draft, listing, machines)
     if ray:
         follow_nodes(draft, ray, machines)
+        take_notices(draft, machines)
         if ray.unreadable:
             draft.problems["unreadable"] = "Set aside as unreadable: " + "; ".join(ray.unreadable)
-
-
-def _scale(draft: Draft, ray: RayState, planner: Planner, may_remove: bool) -> Scaling:
-    memory = remember_doubts(draft, ray, remember_free(draft, ray, draft.snapshot.memory))
-    down = ScaleDown(draft)
-    if may_remove:
-        down.enforce_limits()
-        down.replace_drifted()
-
-    present = situation(draft, ray, without_fragments(memory, {}))
-    try:
-        solution = planner(present.problem)
-        purchases = solution.purchases
-        if purchases and memory.recently_free:
-            # Keep nodes for all the demand that shows, but buy only for what is surely there.
-            hopeful = situation(draft, ray, without_fragments(memory, hopeful_free(memory)))
-            purchases = planner(hopeful.problem).purchases
-            draft.look_again()
-    except Exception as error:  # noqa: BLE001 - a fault in planning must not stop the clean-up
-        draft.problems["planner"] = f"Planning failed, so scaling is paused: {error!r}"
-        return Scaling(memory, drains=tuple(down.drains))
-
-    if solution.fallback:
-        draft.problems["planner"] = f"A simpler plan is in use, after {solution.fallback}."
-    if may_remove:
-        needed = dict(_awaiting_their_group(draft, solution)) | dict(_needed(present, solution))
-        if squeeze := solution.squeeze:
-            pairs = zip(present.members, squeeze.spared, strict=True)
-            spared = {claim.id for claims, count in pairs for claim in claims[:count]}
-            down.make_room(squeeze.places, needed, spared)
-        down.release_unneeded(needed)
-    open_claims(draft, purchases)
-    placing = tuple(w.demand.shape for w in solution.waiting if w.reason.code is Why.BEING_PLACED)
-    memory = replace(memory, unneeded_since=down.unneeded_since, being_placed=placing)
-    return Scaling(memory, solution.waiting, tuple(down.drains))
-
-
-def _needed(present: Situation, solution: Solution) -> Iterator[tuple[str, Reason]]:
-    members = [iter(claims) for claims in present.members]
-    for use in solution.uses:
-        reason = reason_for(use.shares)
-        for _, claim in zip(range(use.count), members[use.supply], strict=False):
-            yield claim.id, reason
-
-
-def _awaiting_their_group(draft: Draft, solution: Solution) -> Iterator[tuple[str, Reason]]:
-    """Scarce machines are held for a while, or a large group could never collect enough."""
-    stalled = {w.group for w in solution.waiting if w.group and w.reason.code in FIRST_BACKOFF_S}
-    for claim in draft.claims.values() if stalled else ():
-        shares = tuple(share for share in claim.shares if share.group in stalled)
-        if shares and not draft.reached(claim.created_at + draft.tuning.start_timeout_s):
-            yield claim.id, reason_for(shares)
 
 
 def _plan(draft: Draft, scaling: Scaling) -> Plan:
@@ -136,9 +76,12 @@ def _plan(draft: Draft, scaling: Scaling) -> Plan:
         claims=draft.claims,
         batches=draft.batches,
         backoffs=draft.backoffs,
+        notices=draft.notices,
         ledger=_bill(draft),
+        teardown=draft.teardown,
+        teardown_reason=draft.teardown_reason,
     )
-    if draft.claims != draft.snapshot.state.claims or not draft.snapshot.knows_all_machines:
+    if state != draft.snapshot.state or not draft.snapshot.knows_all_machines:
         draft.look_again()  # one step leads to the next, and sets its deadline
     for name, backoff in draft.backoffs.items():
         draft.problems[f"type {name}"] = f"{name}: {backoff.reason.text}"
@@ -147,10 +90,11 @@ def _plan(draft: Draft, scaling: Scaling) -> Plan:
         memory=scaling.memory,
         launches=(),
         drains=scaling.drains,
+        cordons=(),
         terminations=(),
         events=tuple(draft.events()),
         waiting=scaling.waiting,
-        nodes=tuple(_view(draft, c) for c in draft.claims.values() if c.phase is not Phase.ENDED),
+        nodes=tuple([_view(draft, claim) for claim in draft.within(ALIVE)]),
         problems=draft.problems,
         due_at=draft.due_at,
     )
@@ -158,9 +102,9 @@ def _plan(draft: Draft, scaling: Scaling) -> Plan:
 
 def _bill(draft: Draft) -> Ledger:
     head = draft.config.head
-    use = {} if draft.snapshot.state.teardown else {head.name: (1, head.price_per_hour)}
-    for claim in draft.claims.values():
-        if claim.machine_id and not claim.released and claim.phase is not Phase.ENDED:
+    use = {} if draft.teardown else {head.name: (1, head.price_per_hour)}
+    for claim in draft.within(ALIVE):
+        if claim.machine_id and not claim.released:
             nodes, price = use.get(claim.node_type, (0, 0.0))
             use[claim.node_type] = (nodes + 1, price + claim.price_per_hour)
     return draft.snapshot.state.ledger.billing(draft.now, use)
@@ -171,7 +115,10 @@ def _view(draft: Draft, claim: Claim) -> NodeView:
         node = draft.nodes.get(claim.id)
         if node is None:
             return NodeView(claim, "unknown", BLIND)
-        fallback = PREEMPTED if node.status is NodeStatus.DRAINING else BLIND
+        if claim.preempt_at is not None:
+            text = f"the provider takes it back in {duration(claim.preempt_at - draft.now)}"
+            return NodeView(claim, node.status.value, Reason(Why.PREEMPTED, text))
+        fallback = DRAINED_BY_ANOTHER if node.status is NodeStatus.DRAINING else BLIND
         return NodeView(claim, node.status.value, draft.kept.get(claim.id, fallback))
     leaving = claim.phase in (Phase.DRAINING, Phase.TERMINATING)
     reason = claim.reason if leaving else draft.kept.get(claim.id, claim.reason)

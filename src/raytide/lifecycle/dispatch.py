@@ -4,10 +4,11 @@ import math
 from collections import Counter
 from dataclasses import replace
 
+from raytide.lifecycle.budget import price_room
 from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.replicas import units_of
 from raytide.model import provider as tags
-from raytide.model.claims import JOINED, Batch, Claim, Phase
+from raytide.model.claims import ALIVE, JOINED, Batch, Claim, Phase
 from raytide.model.config import NodeType
 from raytide.model.plan import EventKind
 from raytide.model.provider import LaunchRequest
@@ -29,6 +30,8 @@ def close_batches(draft: Draft) -> None:
 
 
 def dispatch_launches(draft: Draft) -> list[LaunchRequest]:
+    if not draft.batches and not draft.within({Phase.QUEUED}):
+        return []
     in_flight = draft.snapshot.in_flight.batches
     calls = Counter(b.request.node_type.name for t, b in draft.batches.items() if t in in_flight)
     requests = []
@@ -52,8 +55,11 @@ def dispatch_launches(draft: Draft) -> list[LaunchRequest]:
     batches: list[list[Claim]] = []
     filling: dict[str, list[Claim]] = {}
     allowance = _allowance(draft)
+    # The plan kept to the cap, but the cap may have been lowered since.
+    room = price_room(draft, ALIVE - {Phase.QUEUED})
     for unit in units_of(draft.within({Phase.QUEUED})):
-        if allowance <= 0:
+        room -= sum(claim.price_per_hour for claim in unit)
+        if allowance <= 0 or room < 0:
             break
         allowance -= len(unit)  # a replica is never split, and so may overshoot
         claims = filling.get(unit[0].node_type)
@@ -103,7 +109,7 @@ def dispatch_terminations(draft: Draft, sighted: bool) -> list[tuple[Claim, ...]
         claim
         for claim in draft.within({Phase.TERMINATING})
         if claim.machine_id and claim.id not in busy and draft.reached(claim.retry_at)
-        if claim.node_id or draft.snapshot.state.teardown or read_at > claim.since
+        if claim.node_id or draft.teardown or read_at > claim.since
     ]
     # After a failure each machine gets a call of its own, so that one cannot hold up the rest.
     first, size = [c for c in due if not c.error], draft.tuning.max_terminate_batch

@@ -27,10 +27,15 @@ class Draft:
         self.claims = dict(snapshot.state.claims)
         self.batches = dict(snapshot.state.batches)
         self.backoffs = dict(snapshot.state.backoffs)
+        self.notices = dict(snapshot.state.notices)
+        self.teardown = snapshot.state.teardown
+        self.teardown_reason = snapshot.state.teardown_reason
+        self.halt: Reason | None = None  # why nothing may be launched
         self.nodes: dict[str, RayNode] = {}  # by claim: its live Ray node
         self.kept: dict[str, Reason] = {}
         self.problems: dict[str, str] = {}
         self._events: dict[tuple[EventKind, str, str], list[str]] = {}
+        self._announced: list[Event] = []
         self._serial = 0
         self.due_at = math.inf
 
@@ -53,9 +58,7 @@ class Draft:
         return reading.state.idle_s.get(node.id, 0.0) if reading else 0.0
 
     def has_drifted(self, claim: Claim) -> bool:
-        """Whether its type would be launched differently today."""
-        node_type = self.config.worker_types.get(claim.node_type)
-        return node_type is not None and claim.fingerprint not in ("", node_type.fingerprint)
+        return self.config.has_edited(claim.node_type, claim.fingerprint)
 
     def new_id(self, prefix: str) -> str:
         while True:
@@ -81,7 +84,7 @@ class Draft:
         if claim.phase in (Phase.TERMINATING, Phase.ENDED):
             return
         after = Phase.ENDED if claim.phase is Phase.QUEUED else Phase.TERMINATING
-        self.move(claim, after, reason=reason, attempts=0, retry_at=0.0, shares=())
+        self.move(claim, after, reason=reason, attempts=0, retry_at=0.0, shares=(), successors=())
         kind = EventKind.TERMINATE if claim.machine_id else EventKind.CANCEL
         self.tell(kind, claim, reason.text)
 
@@ -105,14 +108,22 @@ class Draft:
         )
         self.tell(EventKind.FAILURE, claim, f"{reason.text}; next try in {duration(delay)}")
 
+    def shut_down(self, why: str) -> None:
+        self.teardown, self.teardown_reason = True, why
+        self.announce(EventKind.SHUTDOWN, f"taking the cluster down: {why}")
+
     def retry_at(self, attempts: int) -> float:
         return self.now + min(2.0 ** min(attempts - 1, 10), self.tuning.max_retry_delay_s)
 
     def tell(self, kind: EventKind, claim: Claim, text: str) -> None:
         self._events.setdefault((kind, claim.node_type, text), []).append(claim.id)
 
+    def announce(self, kind: EventKind, text: str) -> None:
+        self._announced.append(Event(self.now, kind, text))
+
     def events(self) -> Iterator[Event]:
         """One event for all the nodes of a type to which the same thing happened."""
+        yield from self._announced
         for (kind, node_type, text), ids in self._events.items():
             subject = ids[0] if len(ids) == 1 else plural(len(ids), f"{node_type} worker")
             yield Event(self.now, kind, f"{subject}: {text}", node_type, tuple(ids))

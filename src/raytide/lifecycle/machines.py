@@ -122,6 +122,8 @@ def lose(draft: Draft, claim: Claim, text: str) -> None:
     """The claim's node is no more, though nothing was done to its machine."""
     if claim.phase is Phase.DRAINING:
         draft.retire(claim, Reason(claim.reason.code, "drained"))
+    elif claim.preempt_at is not None:
+        draft.retire(claim, Reason(Why.PREEMPTED, "preempted"))
     elif claim.phase is Phase.RUNNING or claim.reason.code is Why.ADOPTED:
         draft.retire(claim, Reason(Why.DIED, f"died: {text}"))
     else:

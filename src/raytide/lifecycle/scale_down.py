@@ -7,19 +7,18 @@ from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.replicas import Unit, units_of
 from raytide.lifecycle.scale_up import REPLICA, minimum_reason
 from raytide.lifecycle.situation import serving
-from raytide.model.claims import PENDING, Claim, Phase
+from raytide.model.claims import LEAVING, PENDING, Claim, Phase
 from raytide.model.plan import EventKind
 from raytide.model.ray import NodeStatus
 from raytide.model.reasons import Reason, Why
-from raytide.model.text import duration
+from raytide.model.text import duration, money
+from raytide.planning.problem import Squeeze
 
 UNNEEDED = Reason(Why.UNNEEDED, "no longer needed")
-DRIFT = Reason(Why.DRIFT, "its type was edited")
 MAKING_ROOM = Reason(Why.MAKING_ROOM, "its place is needed for a request that fits no worker")
 BUSY_ADVICE = "Any task, actor, placement group or stored object keeps a node."
 IDLE_ADVICE = "Lower idle_timeout_minutes, or the type's idle_timeout_s, to have it leave sooner."
-# What a replacement is launched for: it takes the place of a node that was idle, yet kept.
-STANDING = (Why.MINIMUM, Why.FLOOR)
+YIELDING = Reason(Why.MAKING_ROOM, "spare capacity gives way to work that a limit holds back")
 CHEAPEST_TO_LOSE = {Phase.QUEUED: 0, Phase.LAUNCHING: 1, Phase.STARTING: 2, Phase.RUNNING: 3}
 
 
@@ -31,54 +30,48 @@ class ScaleDown:
         claims = serving(draft)
         self._open = {unit[0].id: unit for unit in units_of(claims)}
         self._staying = Counter(claim.node_type for claim in claims)
+        self._price = draft.config.head.price_per_hour + sum(c.price_per_hour for c in claims)
         self._drain_slots = draft.tuning.max_drains - len(draft.within({Phase.DRAINING}))
         self.drains: list[Claim] = []
         self.unneeded_since: dict[str, float] = {}
 
+    @property
+    def units(self) -> list[Unit]:
+        return list(self._open.values())
+
+    def remove(self, unit: Unit, reason: Reason) -> bool:
+        """Let the unit go now, unless it has work or no drain can be tried yet."""
+        if removed := self._remove(unit, reason):
+            self._let_go(unit, reason)
+        return removed
+
     def enforce_limits(self) -> None:
         """After a limit was lowered: give up what is least missed, and never busy work."""
-        for limit in (self._over_own_limit, self._over_overall_limit):
+        for limit in (self._over_own_limit, self._over_overall_limit, self._over_price):
             if not any(map(limit, self._staying)):
                 continue
-            for unit in self._least_missed_first(self._open.values()):
+            for unit in self.least_missed_first(self.units):
                 if text := limit(unit[0].node_type):
                     self._let_go(unit, Reason(Why.OVER_LIMIT, f"{text}; it leaves once it is idle"))
                     self._remove(unit, Reason(Why.OVER_LIMIT, text))
 
-    def replace_drifted(self) -> None:
-        """Drain the idle nodes of an edited type, a few at a time. The plan buys what is missed."""
-        draft = self._draft
-        drifted = [unit for unit in self._open.values() if draft.has_drifted(unit[0])]
-        if not drifted:
-            return
-        live = draft.within(set(Phase) - {Phase.ENDED})
-        # A node is out of service from its drain until its replacement has joined.
-        out = sum(
-            c.reason.code in STANDING if c.phase in PENDING else c.reason.code is Why.DRIFT
-            for c in live
-            if c.phase is not Phase.RUNNING
-        )
-        allowed = max(1, len(live) // 10) - out
-        for unit in self._least_missed_first(drifted):
-            idle = self._idle_s(unit) >= draft.tuning.settle_s
-            if allowed > 0 and idle and self._remove(unit, DRIFT):
-                self._let_go(unit, DRIFT)
-                allowed -= len(unit)
-
-    def make_room(self, places: int, needed: Container[str], spared: Container[str]) -> None:
-        """Free places under the overall limit, from workers that have no work yet or any more."""
-        places -= len(self._draft.within({Phase.DRAINING, Phase.TERMINATING}))
-        units = self._least_missed_first(self._open.values())
+    def make_room(self, squeeze: Squeeze, needed: Container[str], spared: Container[str]) -> None:
+        """Free places and money, from workers that have no work yet or any more."""
+        leaving = self._draft.within(LEAVING)
+        places = squeeze.places - len(leaving)
+        price = squeeze.price - sum(claim.price_per_hour for claim in leaving)
+        units = self.least_missed_first(self.units)
         for unit in sorted(units, key=lambda unit: any(claim.id in needed for claim in unit)):
             stays = self._at_minimum(unit) or any(claim.id in spared for claim in unit)
-            if places > 0 and not stays and self._remove(unit, MAKING_ROOM):
-                self._let_go(unit, MAKING_ROOM)
+            helps = places > 0 or (price > 0 and unit[0].price_per_hour > 0)
+            if helps and not stays and self.remove(unit, MAKING_ROOM):
                 places -= len(unit)
+                price -= sum(claim.price_per_hour for claim in unit)
 
-    def release_unneeded(self, needed: Mapping[str, Reason]) -> None:
-        """`needed` has the claims that the plan counts on."""
+    def release_unneeded(self, needed: Mapping[str, Reason], at_once: bool) -> None:
+        """`needed` has the claims that the plan counts on. `at_once` waives idle timeouts."""
         spare = []
-        for unit in self._open.values():
+        for unit in self.units:
             reasons = [self._work_on(claim) or needed.get(claim.id) for claim in unit]
             if any(reasons):
                 for claim, reason in zip(unit, reasons, strict=True):
@@ -86,14 +79,14 @@ class ScaleDown:
             else:
                 spare.append(unit)
         cancelling = set()
-        for unit in self._least_missed_first(spare):
+        for unit in self.least_missed_first(spare):
             name = unit[0].node_type
             if self._at_minimum(unit):
                 self._keep(unit, minimum_reason(self._draft.config.worker_types[name]))
             elif any(claim.phase in PENDING for claim in unit):
                 if not self._cancel(unit):
                     cancelling.add(name)
-            else:
+            elif not (at_once and self.has_settled(unit) and self.remove(unit, YIELDING)):
                 self._expire(unit, launches_go_first=name in cancelling)
 
     def _cancel(self, unit: Unit) -> bool:
@@ -105,7 +98,7 @@ class ScaleDown:
         return due and self._remove(unit, UNNEEDED)
 
     def _expire(self, unit: Unit, launches_go_first: bool) -> None:
-        draft, idle_s = self._draft, self._idle_s(unit)
+        draft, idle_s = self._draft, self.idle_s(unit)
         timeout_s = draft.config.worker_types[unit[0].node_type].idle_timeout_s
         # Even with no timeout, a new node gets the moment that Ray needs to send it work.
         left_s = max(timeout_s, draft.tuning.settle_s) - idle_s
@@ -145,6 +138,7 @@ class ScaleDown:
         """From here on the unit counts as gone, whenever it really leaves."""
         self._keep(unit, meanwhile)
         self._staying[unit[0].node_type] -= len(unit)
+        self._price -= sum(claim.price_per_hour for claim in unit)
         del self._open[unit[0].id]
 
     def _over_own_limit(self, name: str) -> str:
@@ -155,10 +149,24 @@ class ScaleDown:
         return f"over max_workers: {node_type.max_workers} of {name}" if over else ""
 
     def _over_overall_limit(self, name: str) -> str:
-        config = self._draft.config
-        least = config.worker_types[name].min_workers if name in config.worker_types else 0
-        over = self._staying.total() > config.max_workers and self._staying[name] > least
-        return f"over the cluster's max_workers: {config.max_workers}" if over else ""
+        most = self._draft.config.max_workers
+        over = self._staying.total() > most and self._above_minimum(name)
+        return f"over the cluster's max_workers: {most}" if over else ""
+
+    def _over_price(self, name: str) -> str:
+        policy = self._draft.config.policy
+        over = self._price > policy.price_cap and self._above_minimum(name)
+        return f"over max_price_per_hour: {money(policy.max_price_per_hour or 0)}" if over else ""
+
+    def _above_minimum(self, name: str) -> bool:
+        node_type = self._draft.config.worker_types.get(name)
+        return self._staying[name] > (node_type.min_workers if node_type else 0)
+
+    def has_settled(self, unit: Unit) -> bool:
+        """Whether it has been idle for the moment that Ray needs to send it work."""
+        if 0 <= (idle_s := self.idle_s(unit)) < self._draft.tuning.settle_s:
+            self._draft.look_again()
+        return idle_s >= self._draft.tuning.settle_s
 
     def _at_minimum(self, unit: Unit) -> bool:
         node_type = self._draft.config.worker_types[unit[0].node_type]
@@ -172,7 +180,7 @@ class ScaleDown:
             return None
         return Reason(Why.BUSY, node.activity or "it has work", BUSY_ADVICE)
 
-    def _idle_s(self, unit: Unit) -> float:
+    def idle_s(self, unit: Unit) -> float:
         """Of the host that fell idle last. Negative if any is not idle."""
         draft, idle_s = self._draft, float("inf")
         for claim in unit:
@@ -183,9 +191,9 @@ class ScaleDown:
             idle_s = min(idle_s, draft.idle_s(node), draft.now - claim.joined_at)
         return idle_s
 
-    def _least_missed_first(self, units: Iterable[Unit]) -> list[Unit]:
+    def least_missed_first(self, units: Iterable[Unit]) -> list[Unit]:
         def missed(unit: Unit) -> tuple[int, float, float]:
             stage = max(CHEAPEST_TO_LOSE[claim.phase] for claim in unit)
-            return stage, -self._idle_s(unit), -unit[0].created_at
+            return stage, -self.idle_s(unit), -unit[0].created_at
 
         return sorted(units, key=missed)

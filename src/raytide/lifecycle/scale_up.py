@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from functools import lru_cache
 
 from raytide.lifecycle.draft import Draft
 from raytide.model.claims import Claim, Phase
@@ -14,14 +15,16 @@ SHARES_SHOWN = 3
 REPLICA = Reason(Why.REPLICA, "for the other hosts of its replica")
 
 
-def open_claims(draft: Draft, purchases: tuple[Purchase, ...]) -> None:
-    opened, replicas = Counter[str](), dict[str, str]()
+def open_claims(
+    draft: Draft, purchases: tuple[Purchase, ...], why: Reason | None = None
+) -> tuple[str, ...]:
+    ids, opened, replicas = list[str](), Counter[str](), dict[str, str]()
     for purchase in purchases:
         node_type = draft.config.worker_types[purchase.node_type]
-        reason = reason_to_launch(node_type, purchase.shares)
+        reason = why or reason_to_launch(node_type, purchase.shares)
         # The rest of a huge order is left to the next passes, but no group or replica is cut.
         whole = node_type.hosts > 1 or any(share.group for share in purchase.shares)
-        allowed = draft.tuning.max_new_claims - opened.total()
+        allowed = draft.tuning.max_new_claims - len(ids)
         for _ in range(purchase.count if whole else min(purchase.count, allowed)):
             if node_type.hosts > 1 and opened[node_type.name] % node_type.hosts == 0:
                 replicas[node_type.name] = draft.new_id("replica")
@@ -39,6 +42,8 @@ def open_claims(draft: Draft, purchases: tuple[Purchase, ...]) -> None:
                 replica=replicas.get(node_type.name, ""),
             )
             draft.claims[claim.id] = claim
+            ids.append(claim.id)
+    return tuple(ids)
 
 
 def _slug(name: str) -> str:
@@ -52,16 +57,24 @@ def reason_to_launch(node_type: NodeType, shares: tuple[Share, ...]) -> Reason:
     return minimum_reason(node_type) if node_type.min_workers else REPLICA
 
 
+@lru_cache(maxsize=4096)
 def reason_for(shares: tuple[Share, ...]) -> Reason:
     groups = sorted({share.group for share in shares if share.purpose is Purpose.GROUP})
     floor = any(share.purpose is Purpose.FLOOR for share in shares)
     parts = [f"placement group {group[:8]}" for group in groups] + ["request_resources"] * floor
     parts += [str(share.demand) for share in shares if share.purpose is Purpose.WORK]
+    purposes = {share.purpose for share in shares}
+    parts += ["the work on a preempted worker"] * (Purpose.REPLACEMENT in purposes)
+    parts += ["spare capacity"] * (Purpose.SPARE in purposes)
     more = f" and {len(parts) - SHARES_SHOWN} more" if len(parts) > SHARES_SHOWN else ""
     text = f"for {', '.join(parts[:SHARES_SHOWN])}{more}"
     if floor and not groups:
         advice = "That request outlives its driver. Clear it with request_resources(num_cpus=0)."
         return Reason(Why.FLOOR, text, advice)
+    if purposes == {Purpose.SPARE}:
+        return Reason(Why.SPARE, text, "Lower policy.spare to let it go.")
+    if not groups and Purpose.WORK not in purposes:
+        return Reason(Why.REPLACEMENT, text)
     return Reason(Why.GROUP if groups else Why.DEMAND, text)
 
 

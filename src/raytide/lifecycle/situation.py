@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from raytide.lifecycle.budget import price_room
 from raytide.lifecycle.draft import Draft
-from raytide.model.claims import PENDING, Claim, Phase
+from raytide.lifecycle.headroom import headroom
+from raytide.model.claims import ALIVE, LEAVING, PENDING, Claim, Phase
 from raytide.model.config import NodeType
 from raytide.model.demand import Demand, Purpose, Share
 from raytide.model.ray import NodeStatus, RayNode, RayState
@@ -15,6 +17,7 @@ from raytide.model.text import plural
 from raytide.planning.problem import Offer, Problem, Supply
 
 PENDING_RANK = {Phase.STARTING: 2, Phase.LAUNCHING: 3, Phase.QUEUED: 4}
+SUPERSEDED_RANK = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,16 +32,22 @@ def serving(draft: Draft) -> list[Claim]:
         claim
         for claim in draft.claims.values()
         if claim.phase in PENDING
-        or (claim.phase is Phase.RUNNING and draft.nodes[claim.id].status != NodeStatus.DRAINING)
+        or (
+            claim.phase is Phase.RUNNING
+            and claim.preempt_at is None
+            and draft.nodes[claim.id].status is not NodeStatus.DRAINING
+        )
     ]
 
 
 def situation(draft: Draft, ray: RayState, free: Mapping[str, Amounts]) -> Situation:
     """`free` overrides what Ray reports as free, by node id."""
-    claims = serving(draft)
-    classes = _classes(draft, ray, claims, free) if ray.demands or ray.groups or ray.floor else []
+    claims, extra = serving(draft), headroom(draft, ray)
+    wanted = ray.demands or ray.groups or ray.floor or extra
+    classes = _classes(draft, ray, _Lens(ray, extra), claims, free) if wanted else []
+    leaving = draft.within(LEAVING)
     # Machines that are leaving still count toward the limits: they exist and are paid for.
-    existing = Counter(c.node_type for c in draft.claims.values() if c.phase is not Phase.ENDED)
+    existing = Counter(claim.node_type for claim in draft.within(ALIVE))
     useful = Counter(claim.node_type for claim in claims)
     pending = Counter(claim.node_type for claim in claims if claim.phase in PENDING)
     problem = Problem(
@@ -52,7 +61,11 @@ def situation(draft: Draft, ray: RayState, free: Mapping[str, Amounts]) -> Situa
         demands=ray.demands,
         groups=ray.groups,
         floor=ray.floor,
-        leaving=len(draft.within({Phase.DRAINING, Phase.TERMINATING})),
+        headroom=extra,
+        leaving=len(leaving),
+        price_room=price_room(draft),
+        max_price_per_hour=draft.config.policy.max_price_per_hour,
+        leaving_price=sum(claim.price_per_hour for claim in leaving),
         gpu_nodes=draft.config.policy.gpu_nodes_for_cpu_work,
     )
     return Situation(problem, [members for _, members in classes])
@@ -61,8 +74,10 @@ def situation(draft: Draft, ray: RayState, free: Mapping[str, Amounts]) -> Situa
 def _offer(
     draft: Draft, ray: RayState, node_type: NodeType, existing: int, useful: int, pending: int
 ) -> Offer:
-    room, held_back = max(0, node_type.max_workers - existing), None
-    if room and (backoff := draft.backoffs.get(node_type.name)):
+    room, held_back, doubted = max(0, node_type.max_workers - existing), None, False
+    if draft.halt:
+        room, held_back = 0, draft.halt
+    elif room and (backoff := draft.backoffs.get(node_type.name)):
         cause = backoff.reason
         tries = f" ({plural(backoff.streak, 'time')} in a row)" if backoff.streak > 1 else ""
         reason = Reason(cause.code, f"{node_type.name}: {cause.text}{tries}", cause.advice)
@@ -74,14 +89,15 @@ def _offer(
             groups = [sum(bundle.count for bundle in g.layouts[0].bundles) for g in ray.groups]
             trial = -(-max(groups, default=1) // node_type.hosts) * node_type.hosts
             room, held_back = min(room, max(0, trial - pending)), reason
-    return Offer(node_type, room, max(0, node_type.min_workers - useful), held_back)
+            doubted = not draft.reached(backoff.last_at + draft.tuning.max_backoff_s)
+    return Offer(node_type, room, max(0, node_type.min_workers - useful), held_back, doubted)
 
 
 def _classes(
-    draft: Draft, ray: RayState, claims: list[Claim], free: Mapping[str, Amounts]
+    draft: Draft, ray: RayState, lens: "_Lens", claims: list[Claim], free: Mapping[str, Amounts]
 ) -> list[tuple[Supply, list[Claim]]]:
     """Nodes that look alike to the present demand, in the order in which to count on them."""
-    lens, types = _Lens(ray), draft.config.worker_types
+    types = draft.config.worker_types
     counts = Counter(claim.node_type for claim in claims)
     at_minimum = {name for name, kind in types.items() if counts[name] <= kind.min_workers}
     classes: dict[tuple[tuple[int, float], Supply], list[Claim | None]] = {}
@@ -95,7 +111,7 @@ def _classes(
             labels = node.labels or (node_type.ray_labels if node_type else ())
             if busy:  # what it was bought for has had its chance
                 shares = tuple(share for share in shares if share.purpose is Purpose.FLOOR)
-            stage = 0 if kept else 1
+            stage = SUPERSEDED_RANK if claim and claim.successors else 0 if kept else 1
             supply = lens.supply(
                 node.total, free.get(node.id, node.free), labels, node, kept, shares
             )
@@ -108,16 +124,16 @@ def _classes(
         rank = (stage, claim.price_per_hour if claim and not kept else 0.0)
         classes.setdefault((rank, supply), []).append(claim)
     return [
-        (replace(supply, count=len(members)), [claim for claim in members if claim])
-        for (_, supply), members in sorted(classes.items(), key=lambda entry: entry[0][0])
+        (replace(supply, count=len(members), price=price), [claim for claim in members if claim])
+        for ((_, price), supply), members in sorted(classes.items(), key=lambda entry: entry[0][0])
     ]
 
 
 class _Lens:
     """Shows of a node only what some request asks about, so that more nodes look alike."""
 
-    def __init__(self, ray: RayState) -> None:
-        shapes = [demand.shape for demand in _all_demand(ray)]
+    def __init__(self, ray: RayState, extra: tuple[Share, ...]) -> None:
+        shapes = [demand.shape for demand in (*_all_demand(ray), *(s.demand for s in extra))]
         self._names = {name for shape in shapes for name, _ in shape.resources}
         self._keys = {c.key for shape in shapes for selector in shape.selectors for c in selector}
         self._keys |= {layout.domain_label for group in ray.groups for layout in group.layouts}

@@ -30,6 +30,8 @@ TRANSITIONS: dict[Phase, frozenset[Phase]] = {
 
 PENDING = frozenset({Phase.QUEUED, Phase.LAUNCHING, Phase.STARTING})
 JOINED = frozenset({Phase.RUNNING, Phase.DRAINING})
+LEAVING = frozenset({Phase.DRAINING, Phase.TERMINATING})
+ALIVE = frozenset(Phase) - {Phase.ENDED}
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +57,8 @@ class Claim:
     attempts: int = 0  # of the drain or termination under way
     retry_at: float = 0.0
     error: str = ""  # of the last termination
+    preempt_at: float | None = None
+    successors: tuple[str, ...] = ()  # the cheaper workers that were launched in its place
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,27 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
 from hashlib import sha256
 from typing import Any
 
+from raytide.model.policy import Policy
 from raytide.model.resources import Amounts, Labels, quantities
 
 NODE_GROUP_LABEL = "ray.io/node-group"
 PROVIDER_ENTRY_POINTS = "raytide.providers"
-
-
-class GpuNodes(StrEnum):
-    """Whether a node with an accelerator may be launched for work that needs none."""
-
-    LAST_RESORT = "last_resort"
-    NEVER = "never"
-    ALLOW = "allow"
-
-
-@dataclass(frozen=True, slots=True)
-class Policy:
-    gpu_nodes_for_cpu_work: GpuNodes = GpuNodes.LAST_RESORT
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,10 +47,15 @@ class ClusterConfig:
     provider: str = "process"
     provider_settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
     upscaling_speed: float | None = None
-    policy: Policy = Policy()
+    policy: Policy = field(default_factory=Policy)
     source: str = field(default="", compare=False)  # the file's absolute path
     content: bytes = field(default=b"", compare=False, repr=False)  # the file as it was read
     warnings: tuple[str, ...] = field(default=(), compare=False)
+
+    def has_edited(self, node_type: str, fingerprint: str) -> bool:
+        """Whether a worker that was launched with this fingerprint would be launched otherwise."""
+        current = self.worker_types.get(node_type)
+        return current is not None and fingerprint not in ("", current.fingerprint)
 
     @property
     def digest(self) -> str:

@@ -87,6 +87,8 @@ class Purpose(StrEnum):
     WORK = "work"  # tasks and actors
     GROUP = "group"
     FLOOR = "floor"  # request_resources: a size for the cluster, whatever runs on it
+    SPARE = "spare"  # room that the policy keeps free
+    REPLACEMENT = "replacement"  # room for the work on a node that is being preempted
 
 
 @dataclass(frozen=True, slots=True, order=True)

@@ -1,5 +1,6 @@
 """What the cluster has cost. It changes only when the rate does, so a quiet pass writes nothing."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -27,6 +28,13 @@ class Ledger:
     @property
     def cost(self) -> float:
         return sum(meter.cost for meter in self.meters.values())
+
+    def reaches(self, cost: float) -> float:
+        """When the total comes to `cost`, at the present price."""
+        if cost <= self.cost:
+            return -math.inf
+        price = self.price_per_hour
+        return self.as_of + (cost - self.cost) / price * 3600 if price else math.inf
 
     def at(self, now: float) -> "Ledger":
         elapsed = max(0.0, now - self.as_of)

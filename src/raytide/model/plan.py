@@ -20,6 +20,8 @@ class EventKind(StrEnum):
     TERMINATE = "terminate"
     FAILURE = "failure"
     ADOPT = "adopt"
+    BUDGET = "budget"
+    SHUTDOWN = "shutdown"
     CONFIG = "config"
     CONTROLLER = "controller"
 
@@ -53,7 +55,8 @@ class Plan:
     state: State  # commit this before making any of the calls
     memory: Memory
     launches: tuple[LaunchRequest, ...]
-    drains: tuple[Claim, ...]
+    drains: tuple[Claim, ...]  # if they are idle
+    cordons: tuple[Claim, ...]  # being preempted
     terminations: tuple[tuple[Claim, ...], ...]  # one call each
     events: tuple[Event, ...]
     waiting: tuple[Waiting, ...]

@@ -31,6 +31,13 @@ class RayNode:
     is_head: bool = False
     activity: str = ""
 
+    @property
+    def used(self) -> Amounts:
+        free = dict(self.free)
+        return tuple(
+            (name, n - free.get(name, 0)) for name, n in self.total if n > free.get(name, 0)
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class Drivers:

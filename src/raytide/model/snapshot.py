@@ -21,7 +21,9 @@ class State:
     batches: Mapping[str, Batch] = field(default_factory=dict)
     backoffs: Mapping[str, Backoff] = field(default_factory=dict)
     ledger: Ledger = field(default_factory=Ledger)
+    notices: Mapping[str, float] = field(default_factory=dict)  # by warning: the cap it was for
     teardown: bool = False
+    teardown_reason: str = ""  # if a policy began it
     rebuilt_at: float = 0.0  # when an earlier store was found to be lost
 
 
@@ -45,6 +47,9 @@ class Memory:
     being_placed: tuple[Shape, ...] = ()  # what the last plan left to Ray
     gpu_doubts: Mapping[str, GpuDoubt] = field(default_factory=dict)  # by Ray node
     unneeded_since: Mapping[str, float] = field(default_factory=dict)
+    right_size_at: float = 0.0
+    unused_since: float | None = None  # of the whole cluster
+    drivers_ever: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,6 +15,7 @@ class NodeLine:
     reason: Reason
     price_per_hour: float
     created_at: float
+    drifted: bool = False  # its type was edited after its launch
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,3 +26,5 @@ class Status:
     waiting: tuple[Waiting, ...] = ()
     problems: Mapping[str, str] = field(default_factory=dict)  # by topic
     estimated_types: tuple[str, ...] = ()
+    max_price_per_hour: float | None = None
+    max_total_cost: float | None = None

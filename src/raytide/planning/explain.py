@@ -2,14 +2,24 @@
 
 import numpy as np
 
-from raytide.model.config import GpuNodes
+from raytide.model.config import NodeType
 from raytide.model.demand import selects
 from raytide.model.reasons import Reason, Why
 from raytide.model.resources import describe_amount
+from raytide.model.text import money
+from raytide.planning.problem import Problem
 from raytide.planning.rack import Rack
 from raytide.planning.space import Mask, Space
 
 TYPES_SHOWN = 3
+LIMITED = (Why.AT_LIMIT, Why.OVER_BUDGET)
+RAISE_OVERALL = "Raise max_workers, or wait for running work to end."
+RAISE_PRICE = "Raise policy.max_price_per_hour, or wait for running work to end."
+
+
+def is_crowded_out(reason: Reason) -> bool:
+    """Whether other workers, of any type, take up what the request waits for."""
+    return reason.advice in (RAISE_OVERALL, RAISE_PRICE)
 
 
 def why_unplaced(
@@ -23,8 +33,7 @@ def why_unplaced(
         return Reason(Why.NO_TYPE_FITS, text, f"Give those types the label {domain_label}.")
     if domain is not None:
         fits &= domain[: space.types]
-    reserved = space.problem.gpu_nodes is GpuNodes.NEVER and not space.needs_gpu[options].any()
-    if reserved and fits.any():
+    if space.shuns_gpu[options].all() and fits.any():
         fits &= ~space.has_gpu
         if not fits.any():
             text = "only types with an accelerator fit it, and it asks for none"
@@ -45,14 +54,25 @@ def _why_not_launched(rack: Rack, types: list[int]) -> Reason:
     full = rack.overall_room < rack.space.hosts[types].min()
     if held_back and not full:
         return held_back
-    if held_back or (rack.type_room[types] >= rack.space.hosts[types]).any():
+    in_stock = (rack.type_room >= rack.space.hosts)[types]
+    dear = in_stock & (rack.affordable < rack.space.hosts)[types]
+    if dear.any() and not full:
+        return _why_too_dear(problem, offers[int(dear.argmax())].node_type)
+    if held_back or in_stock.any():
         text = f"it needs more workers than the cluster's max_workers: {problem.max_workers}"
-        return Reason(Why.AT_LIMIT, text, "Raise max_workers, or wait for running work to end.")
+        return Reason(Why.AT_LIMIT, text, RAISE_OVERALL)
     limits = [f"{o.node_type.name} ({o.node_type.max_workers})" for o in offers[:TYPES_SHOWN]]
     more = f" and {len(offers) - TYPES_SHOWN} more" if len(offers) > TYPES_SHOWN else ""
     text = f"it needs more workers than max_workers of {', '.join(limits)}{more}"
     advice = f"Raise max_workers of {offers[0].node_type.name}, or wait for running work to end."
     return Reason(Why.AT_LIMIT, text, advice)
+
+
+def _why_too_dear(problem: Problem, cheapest: NodeType) -> Reason:
+    price, cap = cheapest.price_per_hour * cheapest.hosts, problem.max_price_per_hour or 0.0
+    text = f"{cheapest.name}, at {money(price)}/h, would exceed max_price_per_hour: {money(cap)}"
+    advice = RAISE_PRICE if price <= cap else "Raise policy.max_price_per_hour."
+    return Reason(Why.OVER_BUDGET, text, advice)
 
 
 def _fits_a_present_node(space: Space, item: int) -> bool:

@@ -1,13 +1,14 @@
-"""Keeps small requests from taking every place under the overall limit.
+"""Keeps small requests from taking every place under the overall limit, or all the money.
 
 A request *starves* if it could not run even once all the nodes of the plan fell idle.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from raytide.model.reasons import Why
+from raytide.planning.explain import LIMITED
 from raytide.planning.packing import Packing
 from raytide.planning.problem import Squeeze
 from raytide.planning.space import UNBOUNDED, Space
@@ -42,8 +43,9 @@ def place_fairly(start: Packing) -> tuple[Packing, Squeeze | None]:
 
 
 def _is_limited(packing: Packing) -> bool:
-    full = packing.rack.overall_room < packing.space.hosts.max(initial=0)
-    return full or any(r.code is Why.AT_LIMIT for r in packing.refused_groups.values())
+    rack, hosts = packing.rack, packing.space.hosts
+    full = rack.overall_room < hosts.max(initial=0) or bool((rack.affordable < hosts).any())
+    return full or any(r.code in LIMITED for r in packing.refused_groups.values())
 
 
 def _largest_requests(space: Space) -> list[Request]:
@@ -76,10 +78,11 @@ def _squeeze(packing: Packing, ranked: list[Request]) -> Squeeze | None:
     the very tasks that are held back.
     """
     space, problem, trial = packing.space, packing.space.problem, packing.copy()
-    trial.rack.overall_room = UNBOUNDED
+    trial.rack.overall_room, trial.rack.price_room = UNBOUNDED, math.inf
     if not ranked[-1].place(trial):
         return None
     places = UNBOUNDED - trial.rack.overall_room - packing.rack.overall_room
+    price = max(0.0, trial.rack.price - problem.price_room)
     trial.rack.overall_room = 0
     trial.place_work()
     trial.place_floor()
@@ -93,5 +96,9 @@ def _squeeze(packing: Packing, ranked: list[Request]) -> Squeeze | None:
     ):
         if source >= space.types and any(item not in ousted for item, _ in load):
             spared[source - space.types] += count
-    can_go = sum(s.count - n for s, n in zip(problem.supply, spared, strict=True) if not s.kept)
-    return Squeeze(places, tuple(spared)) if 0 < places <= can_go + problem.leaving else None
+    can_go = [
+        (s.count - n, s.price) for s, n in zip(problem.supply, spared, strict=True) if not s.kept
+    ]
+    enough = places <= problem.leaving + sum(count for count, _ in can_go)
+    enough &= price <= problem.leaving_price + sum(count * each for count, each in can_go)
+    return Squeeze(places, price, tuple(spared)) if enough and max(places, price) > 0 else None

@@ -24,6 +24,7 @@ class Items:
     all: list[Item]
     work: list[list[int]]
     floor: list[list[int]]
+    headroom: list[list[int]]
     groups: list[list[list[int]]]  # by group, then by layout
 
 
@@ -36,8 +37,9 @@ def itemise(problem: Problem) -> Items:
 
     work = [add(_options(demand, Purpose.WORK)) for demand in problem.demands]
     floor = [add(_options(demand, Purpose.FLOOR)) for demand in problem.floor]
+    headroom = [add(_options(share.demand, share.purpose)) for share in problem.headroom]
     groups = [[add(_bundles(g, layout)) for layout in g.layouts] for g in problem.groups]
-    return Items(items, work, floor, groups)
+    return Items(items, work, floor, headroom, groups)
 
 
 def _options(demand: Demand, purpose: Purpose) -> list[Item]:

@@ -8,7 +8,7 @@ import numpy as np
 from raytide.model.demand import Group
 from raytide.model.reasons import Reason, Why
 from raytide.planning.earmarks import Earmarks
-from raytide.planning.explain import why_unplaced
+from raytide.planning.explain import LIMITED, why_unplaced
 from raytide.planning.rack import Rack
 from raytide.planning.shopping import Buyer, first_fit, shop
 from raytide.planning.space import Ints, Mask, Space
@@ -64,6 +64,10 @@ class Packing:
         for kind, count in enumerate((self.rack.type_room - trial.rack.type_room).tolist()):
             self.rack.buy_empty(kind, count)
 
+    def place_headroom(self) -> None:
+        if self.space.items.headroom:
+            self._place_options(self.space.items.headroom, [])
+
     def place_floor(self) -> None:
         if self.space.items.floor:
             self.rack.vacate()
@@ -91,7 +95,7 @@ class Packing:
         _, rack, unplaced, domain, layout = min(failures, key=lambda failure: failure[0])
         reasons = [why_unplaced(rack, [int(i)], domain, layout.domain_label) for i in unplaced]
         reason = max(reasons, key=lambda reason: reason.code is Why.NO_TYPE_FITS)
-        if reason.code is Why.AT_LIMIT:
+        if reason.code in LIMITED:
             idle, left = self.rack.copy(), self._all_of(self.space.items.groups[g][0])
             idle.vacate()
             self._place(idle, left, domain)

@@ -1,10 +1,13 @@
 """The planner's question and its answer. Both are hashable, so an answer can be reused."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from raytide.model.config import GpuNodes, NodeType
+from raytide.model.config import NodeType
 from raytide.model.demand import Demand, Group, Share
 from raytide.model.plan import Waiting
+from raytide.model.policy import GpuNodes
 from raytide.model.reasons import Reason
 from raytide.model.resources import Amounts, Labels
 
@@ -22,6 +25,7 @@ class Supply:
     kept: bool = True  # it stays whether or not the plan uses it
     shares: tuple[Share, ...] = ()  # what each was bought for
     has_gpu: bool = False  # or another accelerator; it matters only until the node arrives
+    price: float = 0.0  # of each, unless it is kept
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +34,7 @@ class Offer:
     room: int  # how many may be launched
     shortfall: int = 0  # how many must be, to reach the type's minimum
     held_back: Reason | None = None  # why `room` is less than the type's limit allows
+    doubted: bool = False  # it failed to start lately, so any other type is tried first
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +46,11 @@ class Problem:
     demands: tuple[Demand, ...] = ()
     groups: tuple[Group, ...] = ()
     floor: tuple[Demand, ...] = ()
+    headroom: tuple[Share, ...] = ()  # room to keep free, as far as real demand leaves any
     leaving: int = 0  # workers whose places will be free soon
+    price_room: float = math.inf  # what may be added to the hourly price
+    max_price_per_hour: float | None = None
+    leaving_price: float = 0.0
     gpu_nodes: GpuNodes = GpuNodes.LAST_RESORT
 
 
@@ -61,9 +70,10 @@ class Use:
 
 @dataclass(frozen=True, slots=True)
 class Squeeze:
-    """A request fits no node of the cluster, and only the overall limit keeps its nodes out."""
+    """A request fits no node of the cluster, and only the overall limit or price keeps it out."""
 
     places: int  # how many workers have to leave
+    price: float  # and how much of the hourly price with them
     spared: tuple[int, ...]  # by supply: the nodes that it, or something as important, counts on
 
 
@@ -74,3 +84,7 @@ class Solution:
     waiting: tuple[Waiting, ...] = ()
     squeeze: Squeeze | None = None
     fallback: str = ""  # why this is the greedy plan, if it is
+    crowded: bool = False  # the headroom was given up for real demand
+
+
+Planner = Callable[[Problem], Solution]

@@ -27,6 +27,7 @@ class Rack:
         self.loads: list[Load] = [()] * len(self.source)
         self.type_room = np.array([offer.room for offer in problem.offers], dtype=np.int64)
         self.overall_room = problem.room
+        self.price_room, self.price = problem.price_room, 0.0  # the latter of what was bought
 
     def copy(self) -> "Rack":
         twin = copy.copy(self)
@@ -37,7 +38,17 @@ class Rack:
     @property
     def room(self) -> Ints:
         """By type: the nodes that may still be bought, in whole replicas."""
-        return np.minimum(self.type_room, self.overall_room) // self.space.hosts * self.space.hosts
+        room = np.minimum(self.type_room, self.overall_room)
+        if self.price_room < np.inf:
+            room = np.minimum(room, self.affordable)
+        return room // self.space.hosts * self.space.hosts
+
+    @property
+    def affordable(self) -> Ints:
+        """By type: the nodes that the hourly price still has room for."""
+        price, left = self.space.price, max(0.0, self.price_room - self.price)
+        most = np.divide(left, price, out=np.full_like(price, UNBOUNDED), where=price > 0)
+        return np.minimum(most, UNBOUNDED).astype(np.int64)
 
     @property
     def cost(self) -> float:
@@ -73,6 +84,7 @@ class Rack:
         space, need, apart = self.space, self.space.need[items], self.space.apart[items]
         np.subtract.at(self.type_room, types, counts)
         self.overall_room -= int(counts.sum())
+        self.price += float(space.price[types] @ counts)
         devices = gpus.devices_of(space.total[types, 0], space.gpu_width)
         if space.gpu_width:
             devices, copies = gpus.load(devices, need[:, 0], copies)

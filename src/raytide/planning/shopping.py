@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from raytide.model.config import GpuNodes
+from raytide.model.policy import GpuNodes
 from raytide.planning.market import Market, Order, Patterns
 from raytide.planning.rack import Rack
 from raytide.planning.space import Ints, Mask
+from raytide.planning.thrift import within_price
 
 Buyer = Callable[[Market], Order]
 
@@ -61,6 +62,7 @@ def shop(rack: Rack, left: Ints, domain: Mask | None, buyer: Buyer) -> None:
             gpu_width=space.gpu_width,
         )
         order = _in_whole_replicas(market, space.hosts, buyer)
+        order = within_price(order, market, space.price, space.hosts, rack.price_room - rack.price)
         if not order.counts.any():
             return
         left[items] -= rack.buy(order.patterns.types, order.counts, order.patterns.copies, items)
@@ -75,11 +77,11 @@ def _leads(rack: Rack, domain: Mask | None, last_resort: bool) -> Mask:
     fits = (space.fit > 0) & (rack.room > 0)[:, None]
     if domain is not None:
         fits &= domain[: space.types, None]
-    if policy is GpuNodes.ALLOW:
-        return fits
-    suits = fits & (~space.has_gpu[:, None] | space.needs_gpu)
-    if last_resort and policy is GpuNodes.LAST_RESORT:
-        suits |= fits & ~suits.any(axis=0)
+    suits = fits & (~space.has_gpu[:, None] | space.needs_gpu | (policy is GpuNodes.ALLOW))
+    if last_resort:
+        suits |= fits & ~suits.any(axis=0) & ~space.shuns_gpu
+    if space.doubted.any():
+        suits &= ~(space.doubted[:, None] & suits[~space.doubted].any(axis=0))
     return suits
 
 

@@ -7,23 +7,25 @@ from dataclasses import replace
 from raytide.model.demand import Demand, Purpose, Share
 from raytide.model.plan import Waiting
 from raytide.model.reasons import Reason, Why
-from raytide.planning.explain import why_unplaced
+from raytide.planning.explain import is_crowded_out, why_unplaced
 from raytide.planning.fairness import place_fairly
 from raytide.planning.greedy import buy_greedily
 from raytide.planning.linear import buy
 from raytide.planning.master import UnsolvedError
 from raytide.planning.packing import Packing
-from raytide.planning.problem import Problem, Purchase, Solution, Use
+from raytide.planning.problem import Problem, Purchase, Solution, Squeeze, Use
 from raytide.planning.rack import Load
 from raytide.planning.shopping import Buyer
 from raytide.planning.space import Space
 from raytide.planning.verify import InvalidPlanError, verify
 
 BEING_PLACED = Reason(Why.BEING_PLACED, "it fits on a running node, where Ray should place it")
+GIVEN_UP = Reason(Why.AT_LIMIT, "real demand comes first, and a limit holds some of that back")
+HEADROOM = (Purpose.SPARE, Purpose.REPLACEMENT)
 
 
 def solve(problem: Problem) -> Solution:
-    wanted = problem.demands or problem.groups or problem.floor
+    wanted = problem.demands or problem.groups or problem.floor or problem.headroom
     if not wanted and not any(offer.shortfall for offer in problem.offers):
         return Solution()
     space = Space(problem)
@@ -34,20 +36,37 @@ def solve(problem: Problem) -> Solution:
 
 
 def _verified(space: Space, buyer: Buyer) -> Solution:
+    solution = _pack(space, buyer, with_headroom=True)
+    if space.items.headroom and any(
+        is_crowded_out(w.reason) for w in solution.waiting if w.purpose not in HEADROOM
+    ):
+        solution = _pack(space, buyer, with_headroom=False)
+        waiting = [
+            replace(w, reason=GIVEN_UP) if w.purpose in HEADROOM else w for w in solution.waiting
+        ]
+        solution = replace(solution, waiting=tuple(waiting), crowded=True)
+    verify(space.problem, solution)
+    return solution
+
+
+def _pack(space: Space, buyer: Buyer, with_headroom: bool) -> Solution:
+    def place_all() -> tuple[Packing, Squeeze | None]:
+        packing, squeeze = place_fairly(start)
+        if with_headroom:
+            packing.place_headroom()
+        packing.place_floor()
+        return packing, squeeze
+
     start = Packing(space, buyer)
-    packing, squeeze = place_fairly(start)
-    packing.place_floor()
+    packing, squeeze = place_all()
     if space.items.floor and packing.rack.cost > start.rack.cost:
         # Work can ride on a floor's nodes and a floor on the work's. Either may be the cheaper.
         start.buy_for_floor()
-        other, its_squeeze = place_fairly(start)
-        other.place_floor()
+        other, its_squeeze = place_all()
         ranks = [(-round(p.rack.placed_value, 9), p.rack.cost) for p in (packing, other)]
         if ranks[1] < ranks[0] and not squeeze:
             packing, squeeze = other, its_squeeze
-    solution = replace(_solution(packing), squeeze=squeeze)
-    verify(space.problem, solution)
-    return solution
+    return replace(_solution(packing), squeeze=squeeze)
 
 
 def _solution(packing: Packing) -> Solution:
@@ -93,6 +112,10 @@ def _waiting(packing: Packing) -> Iterator[Waiting]:
     for purpose, demands, requests in (
         (Purpose.WORK, problem.demands, space.items.work),
         (Purpose.FLOOR, problem.floor, space.items.floor),
+        *(
+            (share.purpose, (share.demand,), [options])
+            for share, options in zip(problem.headroom, space.items.headroom, strict=True)
+        ),
     ):
         for demand, options in zip(demands, requests, strict=True):
             placed, awaited = sum(here[i] for i in options), sum(coming[i] for i in options)

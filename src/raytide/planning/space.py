@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import numpy.typing as npt
 
-from raytide.model.demand import Selector, selects
+from raytide.model.demand import Purpose, Selector, selects
+from raytide.model.policy import GpuNodes
 from raytide.model.resources import GPU, IMPLICIT_PREFIX, UNIT, Amounts, Labels, is_accelerated
 from raytide.planning.items import itemise
 from raytide.planning.problem import Problem
@@ -60,6 +61,8 @@ class Space:
         self.price = np.array([t.price_per_hour for t in types], dtype=np.float64)
         self.cost = self._cost([t.priority for t in types])
         self.fit = self._fit()
+        self.doubted = np.array([offer.doubted for offer in problem.offers], dtype=np.bool_)
+        self.shuns_gpu = self._shuns_gpu()
         self.value = self._value()
         # Hardest first. It must not depend on limits, or the same demand would pack differently
         # once its nodes are on their way.
@@ -99,6 +102,15 @@ class Space:
                 most = capacity[:, column, None] // np.maximum(need, 1)
             fit = np.minimum(fit, np.where(need > 0, most, UNBOUNDED))
         return np.where(self.apart >= 0, np.minimum(fit, 1), fit)
+
+    def _shuns_gpu(self) -> Mask:
+        """By item: whether no type with an accelerator is ever bought for it."""
+        policy = self.problem.gpu_nodes
+        shuns: Mask = ~self.needs_gpu & (policy is not GpuNodes.ALLOW)
+        if policy is GpuNodes.LAST_RESORT:  # spare CPUs are not worth that resort
+            spare = [item.shares[0].purpose is Purpose.SPARE for item in self.items.all]
+            shuns &= np.array(spare, dtype=np.bool_) & self.fit[~self.has_gpu].any(axis=0)
+        return shuns
 
     def _value(self) -> Floats:
         """By item: the least that a copy costs on nodes that hold nothing else."""

@@ -29,6 +29,8 @@ def verify(problem: Problem, solution: Solution) -> None:
         nodes.append((problem.supply[use.supply], use.count, use.shares))
 
     _require(bought.total() <= problem.room, "it is over the overall limit")
+    price = sum(offers[name].node_type.price_per_hour * count for name, count in bought.items())
+    _require(price <= problem.price_room * (1 + 1e-12), "it is over the hourly price")
     for name, count in bought.items():
         _require(0 < count <= offers[name].room, f"it is over the limit of {name}")
         _require(count % offers[name].node_type.hosts == 0, f"it buys part of a {name} replica")
@@ -48,6 +50,8 @@ def verify(problem: Problem, solution: Solution) -> None:
     for purpose, demands in ((Purpose.WORK, problem.demands), (Purpose.FLOOR, problem.floor)):
         for demand in demands:
             placed[purpose, "", demand.shape] -= demand.count
+    for share in problem.headroom:
+        placed[share.purpose, "", share.demand.shape] -= share.demand.count
     by_group: dict[str, dict[Shape, int]] = {}
     for (_, group_id, shape), count in placed.items():
         if group_id:

@@ -28,7 +28,9 @@ CODECS: dict[str, TypeAdapter[Any]] = {
     "batch": TypeAdapter(Batch),
     "backoff": TypeAdapter(Backoff),
     "ledger": TypeAdapter(Ledger),
+    "notice": TypeAdapter(float),
     "teardown": TypeAdapter(bool),
+    "teardown_reason": TypeAdapter(str),
     "rebuilt_at": TypeAdapter(float),
     "status": TypeAdapter(Status),
     "event": TypeAdapter(Event),
@@ -66,7 +68,9 @@ class SqliteStore:
                 batches=self._records("batch"),
                 backoffs=self._records("backoff"),
                 ledger=self._records("ledger").get("", Ledger()),
+                notices=self._records("notice"),
                 teardown=self._records("teardown").get("", False),
+                teardown_reason=self._records("teardown_reason").get("", ""),
                 rebuilt_at=self._records("rebuilt_at").get("", 0.0),
             )
         return self._stored
@@ -159,7 +163,9 @@ def _kinds(state: State) -> list[tuple[str, Mapping[str, Any]]]:
         ("batch", state.batches),
         ("backoff", state.backoffs),
         ("ledger", {"": state.ledger}),
+        ("notice", state.notices),
         ("teardown", {"": state.teardown}),
+        ("teardown_reason", {"": state.teardown_reason}),
         ("rebuilt_at", {"": state.rebuilt_at}),
     ]
 

@@ -1,0 +1,109 @@
+"""The cluster file's `policy` block."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from raytide.config.document import Document
+from raytide.config.fields import (
+    MAX_COUNT,
+    Number,
+    Section,
+    choice,
+    fault,
+    nearest,
+    spell_resources,
+)
+from raytide.model.config import NodeType
+from raytide.model.policy import GpuNodes, Policy, Portion, WhenSpent
+from raytide.model.resources import ACCELERATORS, BYTE_RESOURCES, CPU, MAX_QUANTITY
+from raytide.model.text import money
+
+MAX_SPARE_PERCENT = 1000
+PERCENT = re.compile(r"(\d+(?:\.\d+)?) ?%")
+
+
+def _percent(value: Any, most: int) -> Portion | None:
+    if not (match := isinstance(value, str) and PERCENT.fullmatch(value.strip())):
+        return None
+    if float(match[1]) > most:
+        raise fault(f"must be at most {most}%.")
+    return Portion(float(match[1]), is_percent=True)
+
+
+def _portion(most: int, most_percent: int) -> PlainValidator:
+    def parse(value: Any) -> Portion:
+        if percent := _percent(value, most_percent):
+            return percent
+        if not re.fullmatch(r"\d{1,18}(\.0)?", str(value)):
+            raise fault("must be a whole number, or a percentage such as 10%.")
+        if float(value) > most:
+            raise fault(f"must be at most {most:,}.")
+        return Portion(float(value))
+
+    return PlainValidator(parse)
+
+
+def _spare(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        if _percent(value, MAX_SPARE_PERCENT):
+            return dict.fromkeys((CPU, *ACCELERATORS), value)
+        raise fault("must name resources, as in {CPU: 4} or {GPU: 20%}, or be a percentage.")
+    return spell_resources(value)
+
+
+Positive = Annotated[Number, Field(gt=0)]
+
+
+class PolicySection(Section):
+    gpu_nodes_for_cpu_work: Annotated[GpuNodes, BeforeValidator(choice)] = GpuNodes.LAST_RESORT
+    max_price_per_hour: Number | None = None
+    max_total_cost: Positive | None = None
+    on_max_total_cost: Annotated[WhenSpent, BeforeValidator(choice)] = WhenSpent.STOP_LAUNCHING
+    spare: Annotated[
+        dict[str, Annotated[Portion, _portion(MAX_QUANTITY, MAX_SPARE_PERCENT)]],
+        BeforeValidator(_spare),
+    ] = Field(default_factory=dict)
+    max_disruption: Annotated[Portion, _portion(MAX_COUNT, 100)] = Policy().max_disruption
+    idle_cluster_timeout_minutes: Positive | None = None
+
+
+def policy_of(
+    document: Document, section: PolicySection, head: NodeType, workers: Mapping[str, NodeType]
+) -> Policy:
+    offered = {name for node_type in workers.values() for name, _ in node_type.amounts}
+    if isinstance((document.data.get("policy") or {}).get("spare"), Mapping):
+        _check_spare(document, section.spare, offered)
+    if "on_max_total_cost" in section.model_fields_set and section.max_total_cost is None:
+        message = "`on_max_total_cost` does nothing without `max_total_cost`. Set that too."
+        raise document.error(["policy", "on_max_total_cost"], message)
+    minutes = section.idle_cluster_timeout_minutes
+    policy = Policy(
+        gpu_nodes_for_cpu_work=section.gpu_nodes_for_cpu_work,
+        max_price_per_hour=section.max_price_per_hour,
+        max_total_cost=section.max_total_cost,
+        on_max_total_cost=section.on_max_total_cost,
+        spare=tuple((name, section.spare[name]) for name in sorted(offered & section.spare.keys())),
+        max_disruption=section.max_disruption,
+        idle_cluster_timeout_s=minutes and minutes * 60,
+    )
+    least = head.price_per_hour + sum(t.min_workers * t.price_per_hour for t in workers.values())
+    if least > policy.price_cap:
+        raise document.error(
+            ["policy", "max_price_per_hour"],
+            f"the head and the types' min_workers cost {money(least)}/h, above "
+            f"`max_price_per_hour: {section.max_price_per_hour:g}`. Raise it or lower them.",
+        )
+    return policy
+
+
+def _check_spare(document: Document, spare: Mapping[str, Portion], offered: set[str]) -> None:
+    for name, portion in spare.items():
+        location = ["policy", "spare", name]
+        if name not in offered:
+            hint = nearest(name, sorted(offered)) if offered else "Add one that has."
+            raise document.error(location, f"no worker type has `{name}` to keep spare. {hint}")
+        if name in BYTE_RESOURCES and not portion.is_percent and 0 < portion.value < 2**20:
+            raise document.error(location, f"spare `{name}` is in bytes. Give it a unit: 8GiB.")

@@ -1,0 +1,54 @@
+"""The two budgets: a price for each hour, and a total."""
+
+from raytide.lifecycle.draft import Draft
+from raytide.model.claims import ALIVE, Phase
+from raytide.model.plan import EventKind
+from raytide.model.policy import WhenSpent
+from raytide.model.reasons import Reason, Why
+from raytide.model.text import duration, money
+
+WARN_AT_SHARE = 0.8
+NEAR, SPENT = "budget near", "budget spent"
+
+
+def price_room(draft: Draft, phases: frozenset[Phase] = ALIVE) -> float:
+    """What may still be added to the hourly price. A machine counts until it is proven gone."""
+    policy = draft.config.policy
+    if policy.max_price_per_hour is None:
+        return policy.price_cap
+    workers = sum(claim.price_per_hour for claim in draft.within(phases))
+    return max(0.0, policy.price_cap - draft.config.head.price_per_hour - workers)
+
+
+def watch_spending(draft: Draft) -> None:
+    """Warn as `max_total_cost` nears, and stop there. It needs no sight of Ray or the provider."""
+    policy, ledger = draft.config.policy, draft.snapshot.state.ledger
+    if (cap := policy.max_total_cost) is None:
+        return
+    tears_down = policy.on_max_total_cost is WhenSpent.TEAR_DOWN
+
+    def reached(cost: float) -> bool:
+        return draft.reached(ledger.reaches(cost))
+
+    if reached(cap):
+        spent = f"max_total_cost: {money(cap)} is spent"
+        draft.halt = Reason(Why.OVER_BUDGET, spent, "Raise policy.max_total_cost.")
+        for claim in draft.within({Phase.QUEUED, Phase.LAUNCHING}):
+            draft.retire(claim, draft.halt)
+        if tears_down:
+            draft.shut_down(spent)
+        else:
+            _warn(draft, SPENT, cap, f"{spent}. Nothing is launched; what runs is still billed.")
+    elif reached(cap * WARN_AT_SHARE):
+        then = "the cluster is taken down" if tears_down else "launches stop"
+        left_s = ledger.reaches(cap) - draft.now
+        when = f"in about {duration(left_s)} at this price" if ledger.price_per_hour else "there"
+        text = f"Over {WARN_AT_SHARE:.0%} of max_total_cost: {money(cap)} is spent; {then} {when}."
+        _warn(draft, NEAR, cap, text)
+
+
+def _warn(draft: Draft, notice: str, cap: float, text: str) -> None:
+    draft.problems["budget"] = text
+    if draft.notices.get(notice) != cap:  # once for each cap, however often we restart
+        draft.notices[notice] = cap
+        draft.announce(EventKind.BUDGET, text)

@@ -1,0 +1,37 @@
+"""Shuts down a cluster that nobody uses."""
+
+from dataclasses import replace
+
+from raytide.lifecycle.draft import Draft
+from raytide.model.ray import NodeStatus, RayState
+from raytide.model.snapshot import Memory
+from raytide.model.text import duration
+
+WITH_WORK = (NodeStatus.BUSY, NodeStatus.DRAINING)
+
+
+def watch_idleness(draft: Draft, ray: RayState, memory: Memory) -> Memory:
+    """The clock is only in memory: time that we did not see is never taken for idle."""
+    timeout_s = draft.config.policy.idle_cluster_timeout_s
+    # A floor is no sign of use, since it outlives the driver that asked for it.
+    if (
+        timeout_s is None
+        or ray.drivers is None
+        or ray.drivers.attached
+        or ray.demands
+        or ray.groups
+        or ray.unreadable
+        or any(node.status in WITH_WORK for node in ray.nodes)
+    ):
+        return replace(memory, unused_since=None)
+    since = memory.unused_since
+    if since is None or ray.drivers.ever != memory.drivers_ever:
+        since = draft.now
+    if draft.reached(since + timeout_s):
+        draft.shut_down(f"it had no driver and no work for {duration(timeout_s)}")
+    elif draft.reached(since + timeout_s / 2):
+        draft.problems["idle"] = (
+            f"No driver and no work for {duration(draft.now - since)}. "
+            f"The cluster shuts itself down in {duration(since + timeout_s - draft.now)}."
+        )
+    return replace(memory, unused_since=since, drivers_ever=ray.drivers.ever)

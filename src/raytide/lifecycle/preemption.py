@@ -1,0 +1,58 @@
+"""A worker that the cloud will take back gets no more work, and its replacement starts at once."""
+
+from collections.abc import Iterator, Mapping
+
+from raytide.lifecycle.draft import Draft
+from raytide.model.claims import Claim, Phase
+from raytide.model.demand import Constraint, Demand, Shape
+from raytide.model.plan import EventKind
+from raytide.model.provider import Machine
+from raytide.model.ray import NodeStatus
+from raytide.model.reasons import Reason, Why
+from raytide.model.resources import GPU, UNIT
+from raytide.model.text import duration
+
+
+def take_notices(draft: Draft, machines: Mapping[str, Machine]) -> None:
+    for claim_id, machine in machines.items():
+        if machine.preempt_at is None:
+            continue
+        claim = draft.claims[claim_id]
+        text = f"the provider takes it back in {duration(machine.preempt_at - draft.now)}"
+        if claim.phase is Phase.STARTING:
+            draft.retire(claim, Reason(Why.PREEMPTED, text))
+        elif claim.phase is Phase.RUNNING and claim.preempt_at is None:
+            draft.update(claim, preempt_at=machine.preempt_at, retry_at=0.0)
+            draft.tell(EventKind.DRAIN, claim, text)
+
+
+def due_cordons(draft: Draft) -> list[Claim]:
+    """Ray is told until it shows the node as draining."""
+    return [
+        draft.update(claim, retry_at=draft.now + draft.tuning.drain_retry_s)
+        for claim in draft.within({Phase.RUNNING})
+        if claim.preempt_at is not None
+        and draft.nodes[claim.id].status is not NodeStatus.DRAINING
+        and draft.reached(claim.retry_at)
+    ]
+
+
+def work_to_rehouse(draft: Draft) -> Iterator[Demand]:
+    """What runs on each node that is being taken away, as one request.
+
+    It lasts until Ray shows the node as dead, which is when the work itself turns into demand.
+    """
+    for claim_id, node in draft.nodes.items():
+        claim = draft.claims[claim_id]
+        if claim.preempt_at is None and node.status is not NodeStatus.DRAINING:
+            continue
+        if (node_type := draft.config.worker_types.get(claim.node_type)) is None:
+            continue
+        declared = dict(node_type.amounts).keys() - {"object_store_memory"}
+        used = {name: amount for name, amount in node.used if name in declared}
+        if used.get(GPU, 0) > UNIT:
+            used[GPU] = -(-used[GPU] // UNIT) * UNIT
+        # Ray does not say which labels the work asked for, so a node with the same is safest.
+        alike = tuple(Constraint(key, (value,)) for key, value in node_type.labels)
+        if used:
+            yield Demand(Shape(tuple(used.items()), (alike, ()) if alike else ((),)), 1)

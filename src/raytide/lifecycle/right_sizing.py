@@ -1,0 +1,191 @@
+"""Swaps idle workers that only a floor or spare capacity keeps for cheaper ones.
+
+The new ones join before the old ones are drained. Only where a limit leaves no room for that
+does one worker leave first.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from raytide.lifecycle.draft import Draft
+from raytide.lifecycle.drift import disruptions_allowed
+from raytide.lifecycle.replicas import Unit
+from raytide.lifecycle.scale_down import ScaleDown
+from raytide.lifecycle.scale_up import open_claims
+from raytide.lifecycle.situation import Situation, serving
+from raytide.model.claims import JOINED, PENDING, Claim, Phase
+from raytide.model.demand import Purpose, Share
+from raytide.model.ray import NodeStatus
+from raytide.model.reasons import Reason, Why
+from raytide.model.text import money, plural
+from raytide.planning.problem import Planner, Problem, Purchase, Solution
+
+# A swap is billed twice while the new worker boots, so it has to be worth that.
+MIN_SAVING = 0.1
+LOOK_EVERY_S = 60.0
+STANDING_PURPOSES = (Purpose.FLOOR, Purpose.SPARE)
+SERVED = (Why.BEING_PLACED, Why.ON_ITS_WAY)
+AWAITING = Reason(Why.RIGHT_SIZING, "kept until a cheaper worker has taken its place")
+REPLACED = Reason(Why.RIGHT_SIZING, "cheaper workers take its place")
+
+Uses = Mapping[str, tuple[Share, ...]]  # by claim: what the plan counts on it for
+
+
+@dataclass(frozen=True, slots=True)
+class Swap:
+    old: list[Unit]
+    new: tuple[Purchase, ...]
+    staying: Uses  # the workers that the cheaper plan would buy again
+
+
+def drop_failed_swaps(draft: Draft) -> None:
+    for claim in draft.within(JOINED):
+        if claim.successors:
+            phases = {
+                draft.claims[c].phase if c in draft.claims else None for c in claim.successors
+            }
+            busy = draft.nodes[claim.id].status is NodeStatus.BUSY
+            if busy or not phases <= {*PENDING, Phase.RUNNING}:
+                draft.update(claim, successors=())
+
+
+def finish_swaps(draft: Draft, down: ScaleDown, uses: Uses) -> Iterator[tuple[str, Reason]]:
+    """Drain the workers whose successors have joined. Yields those that have to stay for now."""
+    old = [unit for unit in down.units if any(claim.successors for claim in unit)]
+    allowed = disruptions_allowed(draft) if old else 0
+    for unit in old:
+        if any(claim.id in uses for claim in unit):  # demand has grown, so both are needed
+            for claim in unit:
+                draft.update(claim, successors=())
+            continue
+        ready = all(draft.claims[c].phase is Phase.RUNNING for old in unit for c in old.successors)
+        if ready and allowed > 0 and down.remove(unit, REPLACED):
+            allowed -= len(unit)
+        else:
+            yield from ((claim.id, AWAITING) for claim in unit)
+
+
+def candidates(draft: Draft, down: ScaleDown, uses: Uses) -> list[Unit]:
+    """The workers that would have left by now, but for a floor or spare capacity."""
+    found = []
+    for unit in down.units if uses else ():
+        shares = [share for claim in unit for share in uses.get(claim.id, ())]
+        if not shares or any(share.purpose not in STANDING_PURPOSES for share in shares):
+            continue
+        timeout_s = draft.config.worker_types[unit[0].node_type].idle_timeout_s
+        if (idle_s := down.idle_s(unit)) >= max(timeout_s, draft.tuning.settle_s):
+            found.append(unit)
+        elif idle_s >= 0:
+            draft.look_again(draft.now + timeout_s - idle_s)
+    return [unit for unit in found if not draft.has_drifted(unit[0])]
+
+
+class RightSizing:
+    def __init__(
+        self, draft: Draft, present: Situation, solution: Solution, uses: Uses, planner: Planner
+    ) -> None:
+        self._draft, self._present, self._uses, self._planner = draft, present, uses, planner
+        self._unmet = _unmet(solution)
+
+    def start(self, units: list[Unit], down: ScaleDown) -> None:
+        draft = self._draft
+        under_way = any(claim.successors for claim in draft.within(JOINED))
+        if under_way or draft.halt or (allowed := disruptions_allowed(draft)) <= 0:
+            return
+        dearest = max(units, key=_price)
+        for choice in [units, [dearest]] if len(units) > 1 else [units]:
+            swap = self._cheaper(choice)
+            if swap is None:
+                continue
+            if swap.new and self._has_room(swap.new):
+                self._launch_first(swap)
+            elif not swap.new or self._is_one_for_one(swap):
+                for unit in swap.old[:allowed]:
+                    down.remove(unit, REPLACED)
+            else:
+                continue
+            for claim_id, shares in swap.staying.items():
+                draft.update(draft.claims[claim_id], shares=shares)
+            return
+
+    def _cheaper(self, units: list[Unit]) -> Swap | None:
+        solution = self._planner(self._without(units))
+        if solution.fallback or _unmet(solution) - self._unmet:
+            return None
+        wanted = [(p.node_type, p.shares) for p in solution.purchases for _ in range(p.count)]
+        old, staying = [], {}
+        for unit in sorted(units, key=_price):
+            same = [one for one in wanted if one[0] == unit[0].node_type][: len(unit)]
+            if len(same) < len(unit):
+                old.append(unit)
+                continue
+            for claim, one in zip(unit, same, strict=True):
+                wanted.remove(one)
+                staying[claim.id] = one[1]
+        new = tuple(Purchase(name, n, shares) for (name, shares), n in Counter(wanted).items())
+        before = sum(map(_price, old))
+        saves = before > 0 and self._price_of(new) <= before * (1 - MIN_SAVING)
+        return Swap(old, new, staying) if saves else None
+
+    def _without(self, units: list[Unit]) -> Problem:
+        """As if they, and the workers that nothing counts on, were gone."""
+        draft, problem = self._draft, self._present.problem
+        gone = {claim.id: claim for unit in units for claim in unit}
+        freed = Counter(claim.node_type for claim in gone.values())
+        left = Counter(claim.node_type for claim in serving(draft)) - freed
+        supply = []
+        for kind, members in zip(problem.supply, self._present.members, strict=True):
+            absent = sum(c.id in gone or not (kind.kept or c.id in self._uses) for c in members)
+            supply.append(replace(kind, count=kind.count - absent))
+        offers = []
+        for offer in problem.offers:
+            name, backoff = offer.node_type.name, draft.backoffs.get(offer.node_type.name)
+            # A probe of a sold-out type is free. One of a type that fails to start is billed.
+            room = 0 if backoff and backoff.reason.code is Why.START_FAILED else offer.room
+            shortfall = max(0, offer.node_type.min_workers - left[name])
+            offers.append(replace(offer, room=room + freed[name], shortfall=shortfall))
+        return replace(
+            problem,
+            offers=tuple(offers),
+            supply=tuple(kind for kind in supply if kind.count),
+            room=problem.room + len(gone),
+            price_room=problem.price_room + _price(list(gone.values())),
+        )
+
+    def _has_room(self, new: tuple[Purchase, ...]) -> bool:
+        problem = self._present.problem
+        return sum(p.count for p in new) <= problem.room and (
+            self._price_of(new) <= problem.price_room
+        )
+
+    def _is_one_for_one(self, swap: Swap) -> bool:
+        """Whether leaving first is sure to end well: the planner will then buy just this."""
+        name = swap.new[0].node_type
+        single = sum(p.count for p in swap.new) == self._draft.config.worker_types[name].hosts
+        return single and len(swap.old) == 1 and name not in self._draft.backoffs
+
+    def _launch_first(self, swap: Swap) -> None:
+        old = [claim for unit in swap.old for claim in unit]
+        whom = old[0].id if len(old) == 1 else plural(len(old), "idle worker")
+        saving = money(_price(old) - self._price_of(swap.new))
+        reason = Reason(Why.RIGHT_SIZING, f"in place of {whom}, to save {saving}/h")
+        successors = open_claims(self._draft, swap.new, reason)
+        for claim in old:
+            self._draft.update(claim, successors=successors)
+
+    def _price_of(self, new: tuple[Purchase, ...]) -> float:
+        types = self._draft.config.worker_types
+        return sum(types[p.node_type].price_per_hour * p.count for p in new)
+
+
+def _price(claims: list[Claim]) -> float:
+    return sum(claim.price_per_hour for claim in claims)
+
+
+def _unmet(solution: Solution) -> Counter[object]:
+    unmet = Counter[object]()
+    for waiting in solution.waiting:
+        if waiting.reason.code not in SERVED:
+            unmet[waiting.purpose, waiting.group, waiting.demand.shape] += waiting.demand.count
+    return unmet

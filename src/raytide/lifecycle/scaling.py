@@ -1,0 +1,96 @@
+"""One plan for both directions: what to launch, what to keep and what to let go."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from raytide.lifecycle import right_sizing
+from raytide.lifecycle.draft import FIRST_BACKOFF_S, Draft
+from raytide.lifecycle.drift import replace_drifted
+from raytide.lifecycle.fragments import remember_doubts, without_fragments
+from raytide.lifecycle.idle_cluster import watch_idleness
+from raytide.lifecycle.right_sizing import RightSizing, Uses
+from raytide.lifecycle.scale_down import ScaleDown
+from raytide.lifecycle.scale_up import open_claims, reason_for
+from raytide.lifecycle.settling import hopeful_free, remember_free
+from raytide.lifecycle.situation import Situation, situation
+from raytide.model.claims import Claim
+from raytide.model.plan import Waiting
+from raytide.model.ray import RayState
+from raytide.model.reasons import Reason, Why
+from raytide.model.snapshot import Memory
+from raytide.planning.problem import Planner, Solution
+
+
+@dataclass(frozen=True, slots=True)
+class Scaling:
+    memory: Memory
+    waiting: tuple[Waiting, ...] = ()
+    drains: tuple[Claim, ...] = ()
+
+
+def scale(draft: Draft, ray: RayState, planner: Planner, may_remove: bool) -> Scaling:
+    memory = remember_doubts(draft, ray, remember_free(draft, ray, draft.snapshot.memory))
+    memory = watch_idleness(draft, ray, memory)
+    right_sizing.drop_failed_swaps(draft)
+    down = ScaleDown(draft)
+    if may_remove:
+        down.enforce_limits()
+        replace_drifted(draft, down)
+
+    present = situation(draft, ray, without_fragments(memory, {}))
+    try:
+        solution = planner(present.problem)
+        purchases = solution.purchases
+        if purchases and memory.recently_free:
+            # Keep nodes for all the demand that shows, but buy only for what is surely there.
+            hopeful = situation(draft, ray, without_fragments(memory, hopeful_free(memory)))
+            purchases = planner(hopeful.problem).purchases
+            draft.look_again()
+        uses = _uses(present, solution)
+        idle = right_sizing.candidates(draft, down, uses) if may_remove else []
+        if idle and not solution.purchases and draft.reached(memory.right_size_at):
+            memory = replace(memory, right_size_at=draft.now + right_sizing.LOOK_EVERY_S)
+            RightSizing(draft, present, solution, uses, planner).start(idle, down)
+    except Exception as error:  # noqa: BLE001 - a fault in planning must not stop the clean-up
+        draft.problems["planner"] = f"Planning failed, so scaling is paused: {error!r}"
+        return Scaling(memory, drains=tuple(down.drains))
+
+    if solution.fallback:
+        draft.problems["planner"] = f"A simpler plan is in use, after {solution.fallback}."
+    if may_remove:
+        _release(draft, down, present, solution, uses)
+    open_claims(draft, purchases)
+    placing = tuple(w.demand.shape for w in solution.waiting if w.reason.code is Why.BEING_PLACED)
+    memory = replace(memory, unneeded_since=down.unneeded_since, being_placed=placing)
+    return Scaling(memory, solution.waiting, tuple(down.drains))
+
+
+def _release(
+    draft: Draft, down: ScaleDown, present: Situation, solution: Solution, uses: Uses
+) -> None:
+    needed = dict(_awaiting_their_group(draft, solution))
+    needed |= right_sizing.finish_swaps(draft, down, uses)
+    needed |= {claim_id: reason_for(shares) for claim_id, shares in uses.items()}
+    if squeeze := solution.squeeze:
+        pairs = zip(present.members, squeeze.spared, strict=True)
+        spared = {claim.id for claims, count in pairs for claim in claims[:count]}
+        down.make_room(squeeze, needed, spared)
+    down.release_unneeded(needed, at_once=solution.crowded)
+
+
+def _uses(present: Situation, solution: Solution) -> Uses:
+    members = [iter(claims) for claims in present.members]
+    return {
+        claim.id: use.shares
+        for use in solution.uses
+        for _, claim in zip(range(use.count), members[use.supply], strict=False)
+    }
+
+
+def _awaiting_their_group(draft: Draft, solution: Solution) -> Iterator[tuple[str, Reason]]:
+    """Scarce machines are held for a while, or a large group could never collect enough."""
+    stalled = {w.group for w in solution.waiting if w.group and w.reason.code in FIRST_BACKOFF_S}
+    for claim in draft.claims.values() if stalled else ():
+        shares = tuple(share for share in claim.shares if share.group in stalled)
+        if shares and not draft.reached(claim.created_at + draft.tuning.start_timeout_s):
+            yield claim.id, reason_for(shares)

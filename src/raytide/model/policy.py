@@ -1,0 +1,51 @@
+"""What the user wants of scaling, beyond the limits of each type."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+
+# Sums of prices are floats, and 3 × $0.10 has to pass a cap of $0.30.
+PRICE_TOLERANCE = 1e-9
+
+
+class GpuNodes(StrEnum):
+    """Whether a node with an accelerator may be launched for work that needs none."""
+
+    LAST_RESORT = "last_resort"
+    NEVER = "never"
+    ALLOW = "allow"
+
+
+class WhenSpent(StrEnum):
+    STOP_LAUNCHING = "stop_launching"
+    TEAR_DOWN = "tear_down"
+
+
+@dataclass(frozen=True, slots=True)
+class Portion:
+    """A fixed amount, or a percentage of something."""
+
+    value: float
+    is_percent: bool = False
+
+    def of(self, whole: float) -> float:
+        return whole * self.value / 100 if self.is_percent else self.value
+
+    def __str__(self) -> str:
+        return f"{self.value:g}{'%' * self.is_percent}"
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    gpu_nodes_for_cpu_work: GpuNodes = GpuNodes.LAST_RESORT
+    max_price_per_hour: float | None = None
+    max_total_cost: float | None = None
+    on_max_total_cost: WhenSpent = WhenSpent.STOP_LAUNCHING
+    spare: tuple[tuple[str, Portion], ...] = ()  # by resource; a percentage is of what is in use
+    max_disruption: Portion = Portion(10, is_percent=True)
+    idle_cluster_timeout_s: float | None = None
+
+    @property
+    def price_cap(self) -> float:
+        cap = self.max_price_per_hour
+        return math.inf if cap is None else cap + PRICE_TOLERANCE
