@@ -7,7 +7,7 @@ Without files, the node types and the pods are made up.
 
 import argparse
 import statistics
-import time
+from dataclasses import replace
 from random import Random
 
 import traces
@@ -16,13 +16,15 @@ from raytide.sim.conditions import Conditions, Shortage
 from raytide.sim.measure import measure
 from raytide.sim.replay import Replay, play_all, replay_of
 
-SHORTAGE = Shortage(out_s=2 * traces.HOUR, every_s=8 * traces.HOUR)
+OUT_S, EVERY_S = 2 * traces.HOUR, 8 * traces.HOUR
 NAMES = {"a": "A week of pods", "b": "The week, with spot", "c": "Bursts", "d": "Steady"}
 
 
 def setting(letter, types, pods, seed):
     config = traces.config_of(types, spot=letter == "b")
-    spot = {name: SHORTAGE for name in config.worker_types if name.endswith("-spot")}
+    # All spot types are out together. Four seeds put that at each part of the cycle in turn.
+    shortage = Shortage(OUT_S, EVERY_S, first_at_s=seed * OUT_S % EVERY_S)
+    spot = {name: shortage for name in config.worker_types if name.endswith("-spot")}
     make = {"c": traces.bursts, "d": traces.steady}.get(letter)
     trace = make(pods, Random(seed)) if make else traces.busiest_week(pods)
     return config, trace, Conditions(shortages=spot)
@@ -42,7 +44,6 @@ def play(contender, config, trace, conditions, seed):
     assert replay.world.run_until(lambda: not replay.world.cloud.machines, traces.DAY)
     measures = measure(replay, replay.world.elapsed_s)
     assert not measures.unfinished
-    assert not measures.interrupted
     return measures
 
 
@@ -51,29 +52,30 @@ def main():
     parser.add_argument("--types", help="a planner case, whose node_types are used")
     parser.add_argument("--pods", help="cpu_milli, memory_mib, gpu_milli, created_s, deleted_s")
     parser.add_argument("--traces", default="abcd")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, default=4)
     parser.add_argument(
-        "--contenders", nargs="+", default=["raytide", "ray"], help="also ray-unpaced"
+        "--contenders", nargs="+", default=["raytide", "ray"], help="or ray-unpaced"
     )
     options = parser.parse_args()
     types = traces.read_types(options.types)
     pods, ratios = traces.read_pods(options.pods, types), {}
-    print(f"{'':36}{'bill':>10}{'ours/it':>9}{'mean':>8}{'p95':>8}{'launched':>10}{'took':>7}")
+    print(f"{'':36}{'bill':>8}{'first/it':>9}{'mean':>7}{'p95':>7}  bill and p95 by seed")
     for letter in options.traces:
-        ours = None
-        for contender in options.contenders:
-            began = time.monotonic()
-            m = play(contender, *setting(letter, types, pods, options.seed), options.seed)
-            ours = ours or m
-            ratios.setdefault(contender, []).append(ours.cost / m.cost)
+        bills = []
+        for name in options.contenders:
+            runs = [play(name, *setting(letter, types, pods, s), s) for s in range(options.seeds)]
+            bills.append(statistics.mean(run.cost for run in runs))
+            ratios.setdefault(name, []).append(bills[0] / bills[-1])
+            pooled = replace(runs[0], waits_s=sorted(w for run in runs for w in run.waits_s))
             print(
-                f"{NAMES[letter]:22}{contender:14}{m.cost:10.2f}{ours.cost / m.cost:9.3f}"
-                f"{m.mean_wait_s:7.0f}s{m.wait_s(0.95):7.0f}s{m.launched:10}"
-                f"{time.monotonic() - began:6.0f}s",
+                f"{NAMES[letter]:22}{name:14}{bills[-1]:8.0f}{ratios[name][-1]:9.3f}"
+                f"{pooled.mean_wait_s:6.0f}s{pooled.wait_s(0.95):6.0f}s ",
+                ", ".join(f"{run.cost:.0f} {run.wait_s(0.95):.0f}s" for run in runs),
+                *[f"{n} restarted" for n in [sum(run.interrupted for run in runs)] if n],
                 flush=True,
             )
-    for contender in options.contenders[1:]:
-        print(f"Mean bill over {contender}'s: {statistics.mean(ratios[contender]):.3f}")
+    for name in options.contenders[1:]:
+        print(f"Mean bill over that of {name}: {statistics.mean(ratios[name]):.3f}")
 
 
 if __name__ == "__main__":

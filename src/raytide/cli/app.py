@@ -152,3 +152,46 @@ def plan(
     from raytide.cli.plan import plan
 
     plan(file, demand or [], without or [], as_json)
+
+
+@app.command()
+def simulate(
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="Cluster files.", readable=False)
+    ],
+    trace: Annotated[Path, typer.Option(metavar="CSV", help="The work to replay.", readable=False)],
+    boot: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[TYPES=]TIME",
+            help="From launch to joining Ray. The default is 90s, or 180s with GPUs.",
+        ),
+    ] = None,
+    sold_out: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TYPES=TIME/TIME", help="Such as '*-spot=2h/8h': 2 hours in every 8."),
+    ] = None,
+    preempt: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TYPES=TIME", help="The mean life of a worker until its notice."),
+    ] = None,
+    seed: Annotated[int, typer.Option(help="For Ray's placement and for preemptions.")] = 0,
+    html: Annotated[
+        Path | None,
+        typer.Option(metavar="PATH", help="Also write a report with plots.", readable=False),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Replay work on each cluster file, and compare bills and waits. Nothing is started."""
+    from raytide.cli.simulate import Assumptions, simulate
+
+    assumptions = Assumptions(boot or [], sold_out or [], preempt or [], seed)
+    simulate(files, trace, assumptions, html, as_json)
+
+
+@app.command("trace")
+def trace_(cluster: ClusterName, as_json: AsJson = False) -> None:
+    """Print a cluster's recent work as CSV, for `simulate`."""
+    from raytide.cli.trace import trace
+
+    trace(cluster, as_json)

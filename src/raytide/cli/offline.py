@@ -27,7 +27,8 @@ def highest_price(config: ClusterConfig) -> float:
         extra = min(room, node_type.max_workers - node_type.min_workers)
         price += (node_type.min_workers + extra) * node_type.price_per_hour
         room -= extra
-    return price
+    cap = config.policy.max_price_per_hour
+    return price if cap is None else min(price, cap)
 
 
 def limits(config: ClusterConfig) -> str:

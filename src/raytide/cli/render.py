@@ -12,6 +12,11 @@ from raytide.model.text import duration, money, plural
 
 Json = dict[str, Any]
 NODES_SHOWN = 40
+KINDS = {
+    "floor": " (request_resources)",
+    "spare": " (spare capacity)",
+    "replacement": " (on a preempted worker)",
+}
 
 
 def show(text: str) -> None:
@@ -35,12 +40,21 @@ def request(waiting: Json) -> str:
         text += f" on {waiting['labels']}"
     if waiting["group"]:
         text += f" in group {waiting['group'][:8]}"
-    return text + (" (request_resources)" if waiting["kind"] == "floor" else "")
+    return text + KINDS.get(waiting["kind"], "")
 
 
 def spend(status: Json) -> str:
     about = "about " if status["estimated_prices"] else ""
-    return f"{about}{money(status['price_per_hour'])}/h, {money(status['total_cost'])} so far"
+    price, cost = (
+        money(status[key]) + ("" if status[cap] is None else f" of {money(status[cap])}")
+        for key, cap in (("price_per_hour", "max_price_per_hour"), ("total_cost", "max_total_cost"))
+    )
+    return f"{about}{price}/h, {cost} so far"
+
+
+def down(status: Json) -> str:
+    why = f": {status['stop_reason']}" if status["stop_reason"] else ""
+    return f"{status['name']} is down{why}."
 
 
 def summary(status: Json) -> str:
@@ -54,7 +68,7 @@ def summary(status: Json) -> str:
 
 def status_page(status: Json) -> str:
     if status["state"] == "down":
-        return f"{status['name']} is down.\n\n{bill(status)}"
+        return f"{down(status)}\n\n{bill(status)}"
     controller = status["controller"]
     alive = f"pid {controller['pid']}" if controller["alive"] else "not running"
     blocks = [
@@ -116,7 +130,7 @@ def _nodes(nodes: list[Json]) -> str:
         [
             (
                 node["id"],
-                node["type"],
+                node["type"] + " (old)" * node["drifted"],
                 node["state"],
                 duration(now - node["created_at"]),
                 money(node["price_per_hour"]),

@@ -78,7 +78,8 @@ class _News:
     def relay(self) -> None:
         directory = home.cluster_dir(self._cluster.name)
         if (record := directory.read()) is None or record.state != "up":
-            raise ClusterError(f"{directory.name} was taken down under the job.")
+            why = f": {record.stop_reason}" if record and record.stop_reason else ""
+            raise ClusterError(f"{directory.name} was taken down under the job{why}.")
         if time.monotonic() < self._due:
             return
         self._due = time.monotonic() + STATUS_EVERY_S

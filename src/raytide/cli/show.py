@@ -86,7 +86,7 @@ def why(name_or_file: str, as_json: bool) -> None:
     if as_json:
         render.show_json(reasons)
     elif current["state"] == "down":
-        render.show(f"{current['name']} is down.")
+        render.show(render.down(current))
     else:
         render.show(render.why_page(reasons))
 

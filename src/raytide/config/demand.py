@@ -102,11 +102,14 @@ def _demand(text: str) -> Demand:
         raise ValueError(f"the count `{count}` must be a whole number, 0 or more.")
     if (count := int(re.sub(r"\D", "", count or "1")[:18])) > MAX_COUNT:
         raise ValueError(f"the count may be at most {MAX_COUNT:,}.")
-    selectors = tuple(map(_selector, re.split(r"(?i),?\s+else\s+", where))) if where else ((),)
-    return Demand(Shape(_resources(resources), selectors), count)
+    return Demand(Shape(amounts_of(pairs_of(resources)), selectors_of(where or "")), count)
 
 
-def _resources(text: str) -> Amounts:
+def selectors_of(text: str) -> tuple[Selector, ...]:
+    return tuple(map(_selector, re.split(r"(?i),?\s+else\s+", text))) if text else ((),)
+
+
+def pairs_of(text: str) -> dict[str, str]:
     given: dict[str, str] = {}
     for part in re.split(r"[,;]", text.removeprefix("{").removesuffix("}")):
         if not (pair := _PAIR.fullmatch(part.strip())):
@@ -116,6 +119,10 @@ def _resources(text: str) -> Amounts:
         if meant := near_miss(pair[1]):
             raise ValueError(f"`{pair[1]}` would be a custom resource. Did you mean `{meant}`?")
         given[pair[1]] = pair[2].strip()
+    return given
+
+
+def amounts_of(given: dict[str, str]) -> Amounts:
     try:
         spelt = spell_resources(given)
     except PydanticCustomError as error:

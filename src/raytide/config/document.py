@@ -48,14 +48,14 @@ class Document:
         return ConfigError(self.at(location, message))
 
 
-def read_file(path: Path) -> bytes:
+def read_file(path: Path, max_bytes: int = MAX_BYTES) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            content = file.read(max_bytes + 1)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}. Check the path.") from None
-    if len(content) > MAX_BYTES:
-        raise ConfigError(f"{path}: larger than the limit of {MAX_BYTES // 2**20} MiB.")
+    if len(content) > max_bytes:
+        raise ConfigError(f"{path}: larger than the limit of {max_bytes // 2**20} MiB.")
     return content
 
 

@@ -10,9 +10,10 @@ from functools import lru_cache, partial
 from raytide.control import reporting
 from raytide.control.calls import Call, Calls, Runner
 from raytide.control.observer import LIST, READ, Observer
+from raytide.control.recorder import Recorder
 from raytide.errors import ClusterError
 from raytide.lifecycle.decide import decide
-from raytide.model.claims import Phase
+from raytide.model.claims import Claim, Phase
 from raytide.model.config import ClusterConfig
 from raytide.model.plan import Event, EventKind, Plan
 from raytide.model.provider import LaunchRequest, LaunchResult, Outcome, Provider
@@ -67,7 +68,9 @@ class Controller:
         self._events: list[Event] = []
         self._problems: dict[str, str] = {}
         self._reported: RayReport | None = None
-        self._moving = False
+        self._writer = reporting.StatusWriter(config)
+        self._recorder = Recorder()
+        self._moving = self._cancelling = False
         self.state = store.load()
         if resuming and self.state == State():
             self.state = State(rebuilt_at=clock())
@@ -81,6 +84,7 @@ class Controller:
 
     def configure(self, config: ClusterConfig, tuning: Tuning) -> None:
         self._config, self._tuning, self._decided_at = config, tuning, None
+        self._writer = reporting.StatusWriter(config)
 
     def announce(self, kind: EventKind, message: str) -> None:
         self._events.append(Event(self._clock(), kind, message))
@@ -121,7 +125,7 @@ class Controller:
 
     def _take(self, call: Call) -> bool:
         if call.kind in (READ, LIST):
-            return self._observer.take(call)
+            return self._observer.take(call) or (call.kind == READ and self._cancelling)
         if call.error and call.kind in (DRAIN, REPORT):  # the others show as events
             log.warning("a %s failed: %s", call.kind, call.error)
         if call.kind == REPORT:
@@ -152,6 +156,8 @@ class Controller:
         self._store.commit(plan.state, events)
         self.state, self._memory, self._events = plan.state, plan.memory, []
         self._decided_at, self._next_pass_at = now, min(plan.due_at, now + self._tuning.tick_s)
+        # Such a machine is ended on the heels of a reading, to leave it least time to join.
+        self._cancelling = any(_is_cancelled(view.claim) for view in plan.nodes)
         self._moving = any(view.claim.phase in MOVING for view in plan.nodes)
         self.torn_down = plan.state.teardown and snapshot.knows_all_machines and not plan.nodes
         self._act(plan, snapshot)
@@ -185,12 +191,18 @@ class Controller:
                 self._calls.start(
                     REPORT, report, work, snapshot.now, self._tuning.ray_call_timeout_s
                 )
+        if ray and (sample := self._recorder.sample(snapshot.now, ray)):
+            self._store.record(sample)
         problems = {topic: text for topic, text in self._problems.items() if text}
         ready = ray is not None and snapshot.fresh_listing is not None
-        status = reporting.status(plan, self._config, ready, problems | self._observer.problems)
+        status = self._writer.status(plan, ready, problems | self._observer.problems)
         if status != self.status:
             self._store.publish(status)
             self.status = status
+
+
+def _is_cancelled(claim: Claim) -> bool:
+    return not claim.node_id and not claim.released and claim.phase is Phase.TERMINATING
 
 
 def _launch(provider: Provider, request: LaunchRequest) -> dict[str, LaunchResult]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from raytide.model.claims import PENDING
 from raytide.model.config import ClusterConfig
 from raytide.model.demand import Purpose
-from raytide.model.plan import Plan
+from raytide.model.plan import NodeView, Plan
 from raytide.model.ray import RayReport
 from raytide.model.reasons import Why
 from raytide.model.status import NodeLine, Status
@@ -14,7 +14,7 @@ from raytide.model.status import NodeLine, Status
 
 def ray_report(plan: Plan, config: ClusterConfig, head_id: str) -> RayReport:
     workers = [
-        replace(t, max_workers=min(t.max_workers, config.max_workers))
+        t if t.max_workers <= config.max_workers else replace(t, max_workers=config.max_workers)
         for t in config.worker_types.values()
     ]
     return RayReport(
@@ -33,27 +33,40 @@ def ray_report(plan: Plan, config: ClusterConfig, head_id: str) -> RayReport:
     )
 
 
-def status(plan: Plan, config: ClusterConfig, ready: bool, problems: Mapping[str, str]) -> Status:
-    types = (config.head, *config.worker_types.values())
-    return Status(
-        ready=ready,
-        config_digest=config.digest,
-        nodes=tuple(
-            NodeLine(
-                claim.id,
-                claim.node_type,
-                view.state,
-                view.reason,
-                claim.price_per_hour,
-                claim.created_at,
-                config.has_edited(claim.node_type, claim.fingerprint),
-            )
-            for view in plan.nodes
-            for claim in [view.claim]
-        ),
-        waiting=plan.waiting,
-        problems={**problems, **plan.problems},
-        estimated_types=tuple(t.name for t in types if t.price_is_estimate and t.price_per_hour),
-        max_price_per_hour=config.policy.max_price_per_hour,
-        max_total_cost=config.policy.max_total_cost,
-    )
+class StatusWriter:
+    """Reuses the line of each worker whose view is unchanged, as nearly all are."""
+
+    def __init__(self, config: ClusterConfig) -> None:
+        self._config = config
+        self._lines: dict[str, tuple[NodeView, NodeLine]] = {}
+
+    def status(self, plan: Plan, ready: bool, problems: Mapping[str, str]) -> Status:
+        config, before, self._lines = self._config, self._lines, {}
+        for view in plan.nodes:
+            known = before.get(view.claim.id)
+            self._lines[view.claim.id] = known if known and known[0] == view else self._line(view)
+        types = (config.head, *config.worker_types.values())
+        return Status(
+            ready=ready,
+            config_digest=config.digest,
+            nodes=tuple([line for _, line in self._lines.values()]),
+            waiting=plan.waiting,
+            problems={**problems, **plan.problems},
+            estimated_types=tuple(
+                t.name for t in types if t.price_is_estimate and t.price_per_hour
+            ),
+            max_price_per_hour=config.policy.max_price_per_hour,
+            max_total_cost=config.policy.max_total_cost,
+        )
+
+    def _line(self, view: NodeView) -> tuple[NodeView, NodeLine]:
+        claim = view.claim
+        return view, NodeLine(
+            id=claim.id,
+            node_type=claim.node_type,
+            state=view.state,
+            reason=view.reason,
+            price_per_hour=claim.price_per_hour,
+            created_at=claim.created_at,
+            drifted=self._config.has_edited(claim.node_type, claim.fingerprint),
+        )

@@ -9,7 +9,7 @@ from raytide.lifecycle.dispatch import close_batches, dispatch_launches, dispatc
 from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.machines import match_machines, notice_losses
 from raytide.lifecycle.nodes import follow_nodes, match_nodes
-from raytide.lifecycle.preemption import due_cordons, take_notices
+from raytide.lifecycle.preemption import due_cordons, notice, take_notices
 from raytide.lifecycle.replicas import retire_broken_replicas
 from raytide.lifecycle.scaling import Scaling, scale
 from raytide.model.claims import ALIVE, Claim, Phase
@@ -18,7 +18,6 @@ from raytide.model.plan import NodeView, Plan
 from raytide.model.ray import NodeStatus
 from raytide.model.reasons import Reason, Why
 from raytide.model.snapshot import Memory, Snapshot
-from raytide.model.text import duration
 from raytide.planning.problem import Planner
 from raytide.planning.solve import solve
 
@@ -110,16 +109,20 @@ def _bill(draft: Draft) -> Ledger:
     return draft.snapshot.state.ledger.billing(draft.now, use)
 
 
+def _unjudged(draft: Draft, claim: Claim) -> Reason:
+    if claim.preempt_at is not None:
+        return notice(draft, claim.preempt_at)
+    return DRAINED_BY_ANOTHER if draft.nodes[claim.id].status is NodeStatus.DRAINING else BLIND
+
+
 def _view(draft: Draft, claim: Claim) -> NodeView:
     if claim.phase is Phase.RUNNING:
         node = draft.nodes.get(claim.id)
         if node is None:
             return NodeView(claim, "unknown", BLIND)
-        if claim.preempt_at is not None:
-            text = f"the provider takes it back in {duration(claim.preempt_at - draft.now)}"
-            return NodeView(claim, node.status.value, Reason(Why.PREEMPTED, text))
-        fallback = DRAINED_BY_ANOTHER if node.status is NodeStatus.DRAINING else BLIND
-        return NodeView(claim, node.status.value, draft.kept.get(claim.id, fallback))
+        return NodeView(
+            claim, str(node.status), draft.kept.get(claim.id) or _unjudged(draft, claim)
+        )
     leaving = claim.phase in (Phase.DRAINING, Phase.TERMINATING)
     reason = claim.reason if leaving else draft.kept.get(claim.id, claim.reason)
     batch = draft.batches.get(claim.batch) if claim.phase is Phase.LAUNCHING else None

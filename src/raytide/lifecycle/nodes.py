@@ -16,7 +16,8 @@ from raytide.model.text import duration
 
 def match_nodes(draft: Draft, ray: RayState, machines: dict[str, Machine]) -> None:
     """Fill `draft.nodes`. The head is never matched, and so is never drained."""
-    live = {n.id: n for n in ray.nodes if n.status is not NodeStatus.DEAD and not n.is_head}
+    dead = NodeStatus.DEAD
+    live = {n.id: n for n in ray.nodes if n.status is not dead and not n.is_head}
     unmatched = []
     for claim in draft.claims.values():
         if claim.node_id in live:
@@ -41,6 +42,8 @@ def follow_nodes(draft: Draft, ray: RayState, machines: dict[str, Machine]) -> N
     ending = {c for call in draft.snapshot.in_flight.terminations for c in call}
     for claim in draft.within({Phase.STARTING, *JOINED, Phase.TERMINATING}):
         node = draft.nodes.get(claim.id)
+        if node and node.id == claim.node_id:
+            continue  # it is where it was
         if node is None:
             if claim.phase in JOINED:
                 lose(draft, claim, "Ray no longer has this node")
@@ -53,9 +56,9 @@ def follow_nodes(draft: Draft, ray: RayState, machines: dict[str, Machine]) -> N
             stopped = claim.id in machines and machines[claim.id].stopped
             too_late = claim.released or claim.id in ending or draft.snapshot.state.teardown
             broken = claim.replica and claim.reason.code in (*FAULTS, Why.BROKEN_REPLICA)
-            if node.id != claim.node_id and not (stopped or too_late or broken):
+            if not (stopped or too_late or broken):
                 _join(draft, claim, node)
-        elif node.id != claim.node_id:
+        else:
             claim = draft.update(claim, node_id=node.id, joined_at=draft.now)
             if claim.phase is Phase.DRAINING:
                 return_to_service(draft, claim, "Ray restarted on it after the drain")

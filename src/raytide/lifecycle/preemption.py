@@ -13,17 +13,22 @@ from raytide.model.resources import GPU, UNIT
 from raytide.model.text import duration
 
 
+def notice(draft: Draft, preempt_at: float) -> Reason:
+    text = f"the provider takes it back in {duration(preempt_at - draft.now)}"
+    return Reason(Why.PREEMPTED, text)
+
+
 def take_notices(draft: Draft, machines: Mapping[str, Machine]) -> None:
     for claim_id, machine in machines.items():
         if machine.preempt_at is None:
             continue
         claim = draft.claims[claim_id]
-        text = f"the provider takes it back in {duration(machine.preempt_at - draft.now)}"
+        reason = notice(draft, machine.preempt_at)
         if claim.phase is Phase.STARTING:
-            draft.retire(claim, Reason(Why.PREEMPTED, text))
+            draft.retire(claim, reason)
         elif claim.phase is Phase.RUNNING and claim.preempt_at is None:
             draft.update(claim, preempt_at=machine.preempt_at, retry_at=0.0)
-            draft.tell(EventKind.DRAIN, claim, text)
+            draft.tell(EventKind.DRAIN, claim, reason.text)
 
 
 def due_cordons(draft: Draft) -> list[Claim]:

@@ -40,19 +40,17 @@ class Swap:
 
 
 def drop_failed_swaps(draft: Draft) -> None:
-    for claim in draft.within(JOINED):
-        if claim.successors:
-            phases = {
-                draft.claims[c].phase if c in draft.claims else None for c in claim.successors
-            }
-            busy = draft.nodes[claim.id].status is NodeStatus.BUSY
-            if busy or not phases <= {*PENDING, Phase.RUNNING}:
-                draft.update(claim, successors=())
+    for claim in [claim for claim in draft.claims.values() if claim.successors]:
+        phases = {draft.claims[c].phase if c in draft.claims else None for c in claim.successors}
+        busy = draft.nodes[claim.id].status is NodeStatus.BUSY
+        if busy or not phases <= {*PENDING, Phase.RUNNING}:
+            draft.update(claim, successors=())
 
 
 def finish_swaps(draft: Draft, down: ScaleDown, uses: Uses) -> Iterator[tuple[str, Reason]]:
     """Drain the workers whose successors have joined. Yields those that have to stay for now."""
-    old = [unit for unit in down.units if any(claim.successors for claim in unit)]
+    under_way = [claim for claim in draft.claims.values() if claim.successors]
+    old = [u for u in down.units if any(claim.successors for claim in u)] if under_way else []
     allowed = disruptions_allowed(draft) if old else 0
     for unit in old:
         if any(claim.id in uses for claim in unit):  # demand has grown, so both are needed
@@ -110,8 +108,10 @@ class RightSizing:
             return
 
     def _cheaper(self, units: list[Unit]) -> Swap | None:
-        solution = self._planner(self._without(units))
-        if solution.fallback or _unmet(solution) - self._unmet:
+        solution = self._planner(problem := self._without(units))
+        coming = (u for u in solution.uses if not problem.supply[u.supply].arrived)
+        too_early = any(s.purpose in STANDING_PURPOSES for use in coming for s in use.shares)
+        if too_early or solution.fallback or _unmet(solution) - self._unmet:
             return None
         wanted = [(p.node_type, p.shares) for p in solution.purchases for _ in range(p.count)]
         old, staying = [], {}

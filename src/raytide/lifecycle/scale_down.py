@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping
+from functools import lru_cache
 
 from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.replicas import Unit, units_of
@@ -20,6 +21,11 @@ BUSY_ADVICE = "Any task, actor, placement group or stored object keeps a node."
 IDLE_ADVICE = "Lower idle_timeout_minutes, or the type's idle_timeout_s, to have it leave sooner."
 YIELDING = Reason(Why.MAKING_ROOM, "spare capacity gives way to work that a limit holds back")
 CHEAPEST_TO_LOSE = {Phase.QUEUED: 0, Phase.LAUNCHING: 1, Phase.STARTING: 2, Phase.RUNNING: 3}
+
+
+@lru_cache(maxsize=256)
+def _busy(activity: str) -> Reason:
+    return Reason(Why.BUSY, activity or "it has work", BUSY_ADVICE)
 
 
 class ScaleDown:
@@ -72,6 +78,9 @@ class ScaleDown:
         """`needed` has the claims that the plan counts on. `at_once` waives idle timeouts."""
         spare = []
         for unit in self.units:
+            if len(unit) == 1 and (work := self._work_on(unit[0])):  # most are, so it is kept short
+                self._draft.kept[unit[0].id] = work
+                continue
             reasons = [self._work_on(claim) or needed.get(claim.id) for claim in unit]
             if any(reasons):
                 for claim, reason in zip(unit, reasons, strict=True):
@@ -178,7 +187,7 @@ class ScaleDown:
         node = self._draft.nodes.get(claim.id)
         if node is None or node.status is not NodeStatus.BUSY:
             return None
-        return Reason(Why.BUSY, node.activity or "it has work", BUSY_ADVICE)
+        return _busy(node.activity)
 
     def idle_s(self, unit: Unit) -> float:
         """Of the host that fell idle last. Negative if any is not idle."""

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import time
+from dataclasses import replace
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -48,6 +49,16 @@ def control(directory: ClusterDir, record: Record) -> None:
         until = time.monotonic() + CHORES_EVERY_S
         while (left_s := until - time.monotonic()) > 0:
             wiring.turn(left_s)
+        if wiring.controller.state.teardown:
+            _begin_stopping(directory, record, wiring.controller.state.teardown_reason)
+
+
+def _begin_stopping(directory: ClusterDir, record: Record, reason: str) -> None:
+    """A policy has begun the teardown. The supervisor sees this, and ends the head and us too."""
+    with directory.exclusive():
+        current = directory.read()
+        if current and (current.uid, current.state) == (record.uid, "up"):
+            directory.write(replace(current, state="stopping", stop_reason=reason))
 
 
 def _follow_edits(edits: Edits, record: Record, wiring: "Wiring") -> None:

@@ -46,6 +46,7 @@ class Record:
     # The process that the cluster ends with, as pid and start time. Nothing of it is then kept.
     owner: tuple[int, str] | None = None
     state: str = "up"  # then "stopping", then "down"
+    stop_reason: str = ""  # if it took itself down
     format: int = FORMAT
 
     @property

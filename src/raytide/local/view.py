@@ -8,6 +8,7 @@ from raytide.files import last_line
 from raytide.local.head import HEAD
 from raytide.local.home import ClusterDir, Record
 from raytide.local.supervisor import CONTROLLER, SUPERVISOR
+from raytide.model.history import Sample
 from raytide.model.ledger import Ledger
 from raytide.model.plan import Event, Waiting
 from raytide.model.reasons import Reason
@@ -34,6 +35,18 @@ def read_events(directory: ClusterDir, after: int) -> list[tuple[int, Json]]:
         return [(serial, _event(event)) for serial, event in store.events(after)]
 
 
+def read_history(directory: ClusterDir, record: Record) -> tuple[list[Sample], float]:
+    """The samples, and the time up to which the last one holds."""
+    if not directory.store.exists():
+        return [], 0.0
+    with closing(SqliteStore(directory.store)) as store:
+        samples = store.history()
+        watched = record.state == "up" and running(directory.pid_file(CONTROLLER))
+        # The ledger changes last when the teardown stops the bill.
+        until = time.time() if watched else store.report()[1].as_of
+        return samples, max([until, *(sample.time for sample in samples[-1:])])
+
+
 def describe_cluster(directory: ClusterDir, record: Record) -> Json:
     status, ledger = read_store(directory)
     controller = ProcessId.read(directory.pid_file(CONTROLLER))
@@ -58,12 +71,15 @@ def describe_cluster(directory: ClusterDir, record: Record) -> Json:
     return {
         "name": record.name,
         "state": state,
+        "stop_reason": record.stop_reason or None,
         "file": record.source or None,
         "created_at": record.created_at,
         "ray_address": record.ray_address,
         "dashboard_url": f"http://{record.dashboard_address}",
         "controller": {"pid": controller.pid if controller else None, "alive": alive},
         "price_per_hour": round(ledger.price_per_hour, 6),
+        "max_price_per_hour": status.max_price_per_hour,
+        "max_total_cost": status.max_total_cost,
         "estimated_prices": list(status.estimated_types),
         **describe_bill(ledger.at(time.time())),
         "nodes": [
@@ -74,6 +90,7 @@ def describe_cluster(directory: ClusterDir, record: Record) -> Json:
                 **describe_reason(node.reason),
                 "price_per_hour": node.price_per_hour,
                 "created_at": node.created_at,
+                "drifted": node.drifted,
             }
             for node in status.nodes
         ],

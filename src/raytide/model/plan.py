@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 from raytide.model.claims import Claim
 from raytide.model.demand import Demand, Purpose
@@ -43,8 +44,7 @@ class Waiting:
     group: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class NodeView:
+class NodeView(NamedTuple):  # one for each worker in every pass, and a tuple is quicker to make
     claim: Claim
     state: str  # the claim's phase, or for a running node what Ray says of it
     reason: Reason

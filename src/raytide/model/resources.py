@@ -1,5 +1,6 @@
 """Amounts of resources, as integers in the steps that Ray itself counts in."""
 
+import re
 from collections.abc import Mapping
 
 UNIT = 10_000
@@ -13,6 +14,8 @@ GPU = "GPU"
 ACCELERATORS = (GPU, "TPU", "neuron_cores")
 # Every node has one of each of these without reporting it. Serve caps replicas a node with them.
 IMPLICIT_PREFIX = "node:__internal_implicit_resource_"
+# Work inside a placement group asks for resources like these, which only its bundles provide.
+GROUP_RESOURCE = re.compile(r"_group_(\d+_)?[0-9a-f]{36}$")
 BYTE_RESOURCES = ("memory", "object_store_memory")
 
 # Sorted pairs without zeros, so that equal things compare and hash alike.

@@ -19,12 +19,10 @@ from raytide.model.demand import (
     merged,
 )
 from raytide.model.ray import NodeStatus, RayNode, RayState
-from raytide.model.resources import amounts
+from raytide.model.resources import GROUP_RESOURCE, amounts
 
 HEAD_RESOURCE = "node:__internal_head__"
 GROUP_LABEL_PREFIX = "_PG_"
-# Work inside a placement group asks for resources like these, which only its bundles provide.
-GROUP_RESOURCE = re.compile(r"_group_(\d+_)?[0-9a-f]{36}$")
 RESOURCE_IN_USE = re.compile(r"Resource: (.+) currently in use\.?")
 NOT_IN = 2
 STATUSES = {2: NodeStatus.DEAD, 3: NodeStatus.IDLE, 4: NodeStatus.DRAINING}

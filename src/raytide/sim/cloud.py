@@ -62,6 +62,7 @@ class SimCloud:
         self.machines: dict[str, SimMachine] = {}  # those that exist
         self.history: list[SimMachine] = []  # all that ever did
         self.launch_calls: list[LaunchRequest] = []
+        self.on_create: Callable[[SimMachine], None] = lambda machine: None
         self.on_terminate: Callable[[SimMachine], None] = lambda machine: None
         self._fading: list[SimMachine] = []
         self._answers: dict[str, tuple[LaunchRequest, dict[str, LaunchResult]]] = {}
@@ -106,6 +107,7 @@ class SimCloud:
         machine = SimMachine(
             f"i-{next(self._serial)}", claim_id, node_type, tags, self._timeline.now
         )
+        self.on_create(machine)
         self.machines[machine.id] = machine
         self.history.append(machine)
         named = self.weather.names_machines and claim_id

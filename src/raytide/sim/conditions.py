@@ -15,10 +15,11 @@ BOOT_S, GPU_BOOT_S = 90.0, 180.0
 
 @dataclass(frozen=True, slots=True)
 class Shortage:
-    """The type is sold out for the last `out_s` of every `every_s`."""
+    """The type is sold out for `out_s` of every `every_s`."""
 
     out_s: float
     every_s: float
+    first_at_s: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,15 +30,14 @@ class Conditions:
     shortages: Mapping[str, Shortage] = field(default_factory=dict)
     mean_life_s: Mapping[str, float] = field(default_factory=dict)  # until it is preempted
 
+    def boot_s_of(self, node_type: NodeType) -> float:
+        usual_s = GPU_BOOT_S if is_accelerated(node_type.amounts) else BOOT_S
+        return self.boot_s.get(node_type.name, usual_s)
+
     def impose(self, world: World, seed: int) -> None:
         random, lives = Random(seed), self.mean_life_s
-
-        def boot_s(node_type: NodeType) -> float:
-            usual_s = GPU_BOOT_S if is_accelerated(node_type.amounts) else BOOT_S
-            return self.boot_s.get(node_type.name, usual_s)
-
         world.cloud.weather = Weather(
-            boot_s=boot_s,
+            boot_s=self.boot_s_of,
             life_s=lambda t: random.expovariate(1 / lives[t.name]) if t.name in lives else math.inf,
         )
         for name, shortage in self.shortages.items():
@@ -53,4 +53,4 @@ def _repeat_shortage(world: World, name: str, shortage: Shortage) -> None:
         world.cloud.weather.capacity.pop(name, None)
         world.timeline.after(shortage.every_s - shortage.out_s, begin)
 
-    end()
+    world.timeline.after(shortage.first_at_s, begin)

@@ -45,6 +45,7 @@ class Node:
         self.gpus = [UNIT] * (total.get(GPU, 0) // UNIT)
         self.tasks: dict[Task, None] = {}
         self.joined_at = self.idle_since = 0.0
+        self.rank = 0.0  # Ray breaks ties by a hash of the node's id
         self.silent = False  # its machine is gone, and Ray has not noticed yet
         self.draining = False
         self.dead = False
@@ -78,11 +79,11 @@ class Node:
         del self.tasks[task]
         task.node = None
 
-    def crowding(self) -> float:
+    def crowding(self) -> tuple[float, float]:
         """As Ray ranks nodes: all that are less than half used are equal."""
         uses = [1 - self.free[r] / self.total[r] for r in (CPU, "memory") if r in self.total]
         use = max(uses, default=0.0)
-        return use if use >= 0.5 else 0.0
+        return use if use >= 0.5 else 0.0, self.rank
 
     def _gpus_for(self, amount: int) -> list[int]:
         roomy = sorted((f, i) for i, f in enumerate(self.gpus) if f >= min(amount, UNIT))

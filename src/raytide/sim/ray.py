@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from random import Random
 
 from raytide.model.config import NodeType
@@ -20,7 +20,7 @@ DEAD_ROWS_KEPT = 20
 
 class SimRay:
     def __init__(self, timeline: Timeline, random: Random, head: NodeType) -> None:
-        self._timeline, self._head_type = timeline, head
+        self._timeline, self._random, self._head_type = timeline, random, head
         self.scheduler = Scheduler(timeline, random, self._touch)
         self.scheduler.on_start.append(self._note_start)
         self.floor: tuple[Demand, ...] = ()
@@ -30,11 +30,13 @@ class SimRay:
         self.report_lag_s = 0.2
         self.refuses_drains: set[str] = set()  # instance ids
         self.last_report: RayReport | None = None
+        self.on_drain: Callable[[Node, bool], None] = lambda node, if_idle: None
         self._serial = itertools.count()
         self._rows: dict[str, RayNode] = {}
         self._dead: deque[RayNode] = deque(maxlen=DEAD_ROWS_KEPT)
         self._just_placed: deque[tuple[float, Shape]] = deque()
         self._read_at = self._settled_at = 0.0
+        self.head: Node
         self._start_head()
 
     @property
@@ -71,6 +73,7 @@ class SimRay:
         node_id = f"{next(self._serial):056x}"
         node = Node(node_id, instance_id, dict(node_type.amounts), dict(node_type.ray_labels))
         node.joined_at = node.idle_since = self._timeline.now
+        node.rank = self._random.random()
         self.scheduler.nodes[node.id] = node
         self.scheduler.offer(node)
         self._stir()
@@ -92,9 +95,14 @@ class SimRay:
         self._rows.clear()
         self._dead.clear()
 
-    def restart_head(self) -> None:
-        self.stop_head()
-        self._start_head()
+    def restart_head(self, keeps_state: bool = False) -> None:
+        """With its state kept in Redis, it has the same id and workers, and a new raylet."""
+        if keeps_state:
+            self._bury(self.head)
+            self.head = self.join("head", self._head_type)
+        else:
+            self.stop_head()
+            self._start_head()
 
     # What the controller does
 
@@ -120,6 +128,7 @@ class SimRay:
         node = self.scheduler.nodes.get(node_id)
         if node is None:
             return None
+        self.on_drain(node, True)
         if node.silent:
             raise HangError
         if node.tasks or node.instance_id in self.refuses_drains:
@@ -130,6 +139,7 @@ class SimRay:
     def cordon(self, head_id: str, node_id: str, message: str, deadline: float) -> None:
         self._answer(head_id)
         if node := self.scheduler.nodes.get(node_id):
+            self.on_drain(node, False)
             node.draining = True
             self._touch(node)
 

@@ -16,6 +16,7 @@ from raytide.sim.world import START, World
 TUNING = Tuning(ray_poll_s=1.0, tick_s=60.0)
 REPORT_LAG_S = 0.5  # Ray gathers demand once a second
 GIVE_UP_AFTER_S = 24 * 3600.0
+MAX_TRIES = 3
 MAX_COOL_DOWN_S = 3600.0
 LEAVING_S = 30.0
 STRIDE_S = 10.0
@@ -28,6 +29,7 @@ class Replay:
         self.runs: list[Run] = []
         self._trace, self._submitted = trace, 0
         self._running = self._done = 0
+        self._longest_s = max(row.duration_s for row in trace)
         self._progress_at = START
         self.shut_down_at = math.inf
         world.skips_calm, world.ray.report_lag_s = True, REPORT_LAG_S
@@ -39,8 +41,10 @@ class Replay:
     def play(self) -> float:
         """Until the work is done or can make no progress. Returns when it last made any."""
         while self._submitted < len(self._trace) or self._done < len(self.tasks):
-            stalled = self._submitted == len(self._trace) and not self._running
-            if stalled and self.world.timeline.now - self._progress_at > GIVE_UP_AFTER_S:
+            # Work that is preempted again and again is no progress either.
+            patience_s = GIVE_UP_AFTER_S + self._longest_s * bool(self._running) * MAX_TRIES
+            stalled = self.world.timeline.now - self._progress_at > patience_s
+            if stalled and self._submitted == len(self._trace):
                 break
             self.world.run(max(STRIDE_S, self.world.calm_s))
         return self._progress_at - START

@@ -39,8 +39,10 @@ class HangError(Exception):
 class VirtualRunner:
     """One controller's background calls. They end with it, except those already on the wire."""
 
-    def __init__(self, timeline: Timeline, latency_s: Callable[[], float]) -> None:
-        self._timeline, self._latency_s = timeline, latency_s
+    def __init__(
+        self, timeline: Timeline, latency_s: Callable[[], float], before_call: Callable[[], None]
+    ) -> None:
+        self._timeline, self._latency_s, self._before_call = timeline, latency_s, before_call
         self._survives: Callable[[], bool] = lambda: True
         self.has_news = False
         self.unanswered = 0
@@ -63,6 +65,7 @@ class VirtualRunner:
             self.has_news = True
             self.unanswered -= 1
 
+        self._before_call()
         self.unanswered += 1
         self._timeline.after(self._latency_s(), arrive)
 

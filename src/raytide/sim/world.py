@@ -1,10 +1,12 @@
 """The real controller, a simulated cloud and a simulated Ray on one virtual clock."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from random import Random
 
 from raytide.control.controller import Controller
 from raytide.model.config import ClusterConfig
+from raytide.model.plan import Event
+from raytide.model.snapshot import State
 from raytide.model.status import Status
 from raytide.model.tuning import Tuning
 from raytide.sim.cloud import SimCloud, Weather
@@ -16,6 +18,29 @@ UID = "sim"
 START = 1_800_000_000.0
 TUNING = Tuning(ray_poll_s=1.0, listing_lag_s=10.0)
 LOOK_AHEAD_S = 0.5
+
+
+class CrashError(Exception):
+    """Raise it from `World.tripwire` to kill the controller at that very point."""
+
+    def __init__(self, down_s: float) -> None:
+        self.down_s = down_s
+
+
+class WatchedStore(MemoryStore):
+    def __init__(self, tripwire: Callable[[str], None]) -> None:
+        super().__init__()
+        self._tripwire = tripwire
+        self.on_commit: list[Callable[[State], None]] = []
+
+    def commit(self, state: State, events: Sequence[Event]) -> None:
+        if state == self.state and not events:
+            return
+        self._tripwire("before a commit")
+        super().commit(state, events)
+        for listener in self.on_commit:
+            listener(state)
+        self._tripwire("after a commit")
 
 
 class World:
@@ -32,7 +57,8 @@ class World:
         self.timeline = Timeline(START)
         self.ray = SimRay(self.timeline, Random(seed), config.head)
         self.cloud = SimCloud(self.timeline, self.ray, weather or Weather())
-        self.store = MemoryStore()
+        self.tripwire: Callable[[str], None] = lambda point: None
+        self.store = WatchedStore(lambda point: self.tripwire(point))
         self.latency_s: Callable[[], float] = lambda: 0.01
         self.after_step: Callable[[], None] = lambda: None
         # Leave out the polls that could bring no news. It needs calls to be quick, and whoever
@@ -86,12 +112,17 @@ class World:
         return max(self._due_at, self.controller.due_at - LOOK_AHEAD_S, self.timeline.now)
 
     def _step(self) -> None:
-        # The floor keeps a wait that is too small to add to the clock from stalling it.
-        self._due_at = self.timeline.now + max(self.controller.step(), 1e-3)
+        try:
+            # The floor keeps a wait that is too small to add to the clock from stalling it.
+            self._due_at = self.timeline.now + max(self.controller.step(), 1e-3)
+        except CrashError as crash:
+            self.crash(crash.down_s)
 
     def _start_controller(self, after_s: float) -> None:
         self._lives += 1
-        self._runner = VirtualRunner(self.timeline, lambda: self.latency_s())
+        self._runner = VirtualRunner(
+            self.timeline, lambda: self.latency_s(), lambda: self.tripwire("before a call")
+        )
         self._due_at = self.timeline.now + after_s
         self.controller = Controller(
             uid=UID,

@@ -1,13 +1,15 @@
-"""Where the controller's state, events and status are kept."""
+"""Where the controller's state, events, status and history are kept."""
 
 from collections.abc import Sequence
 from typing import Protocol
 
+from raytide.model.history import Sample
 from raytide.model.plan import Event
 from raytide.model.snapshot import State
 from raytide.model.status import Status
 
 MAX_EVENTS = 10_000
+MAX_HISTORY_BYTES = 32 * 2**20
 
 
 class Store(Protocol):
@@ -18,3 +20,7 @@ class Store(Protocol):
         ...
 
     def publish(self, status: Status) -> None: ...
+
+    def record(self, sample: Sample) -> None:
+        """Add to the history, and drop its oldest part if it grows too large."""
+        ...

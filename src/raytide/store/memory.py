@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 
+from raytide.model.history import Sample
 from raytide.model.plan import Event
 from raytide.model.snapshot import State
 from raytide.model.status import Status
@@ -14,6 +15,7 @@ class MemoryStore:
         self.state = State()
         self.status = Status()
         self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
+        self.history: deque[Sample] = deque(maxlen=MAX_EVENTS)
 
     def load(self) -> State:
         return self.state
@@ -24,3 +26,6 @@ class MemoryStore:
 
     def publish(self, status: Status) -> None:
         self.status = status
+
+    def record(self, sample: Sample) -> None:
+        self.history.append(sample)

@@ -10,11 +10,12 @@ from pydantic import TypeAdapter, ValidationError
 
 from raytide.errors import ClusterError
 from raytide.model.claims import Backoff, Batch, Claim
+from raytide.model.history import Sample
 from raytide.model.ledger import Ledger
 from raytide.model.plan import Event
 from raytide.model.snapshot import State
 from raytide.model.status import Status
-from raytide.store import MAX_EVENTS
+from raytide.store import MAX_EVENTS, MAX_HISTORY_BYTES
 
 # Step n brings a file from format n to n + 1. Steps are only ever appended.
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
@@ -22,6 +23,8 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "CREATE TABLE records (kind TEXT, key TEXT, body TEXT NOT NULL, PRIMARY KEY (kind, key))",
         "CREATE TABLE events (serial INTEGER PRIMARY KEY, body TEXT NOT NULL)",
     ),
+    # A sample's key is the size of all the samples up to it, so that trimming by size is cheap.
+    ("CREATE TABLE history (ends_at INTEGER PRIMARY KEY, body TEXT NOT NULL)",),
 )
 CODECS: dict[str, TypeAdapter[Any]] = {
     "claim": TypeAdapter(Claim),
@@ -34,6 +37,7 @@ CODECS: dict[str, TypeAdapter[Any]] = {
     "rebuilt_at": TypeAdapter(float),
     "status": TypeAdapter(Status),
     "event": TypeAdapter(Event),
+    "sample": TypeAdapter(Sample),
 }
 UPSERT = "INSERT INTO records VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET body = excluded.body"
 
@@ -95,6 +99,21 @@ class SqliteStore:
     def publish(self, status: Status) -> None:
         with self._translated():
             self._db.execute(UPSERT, ("status", "", _encode("status", status)))
+
+    def record(self, sample: Sample) -> None:
+        body = _encode("sample", sample)
+        with self._transaction("IMMEDIATE"):
+            query = "SELECT coalesce(max(ends_at), 0) + ? FROM history"
+            (ends_at,) = self._db.execute(query, (len(body),)).fetchone()
+            self._db.execute("INSERT INTO history VALUES (?, ?)", (ends_at, body))
+            self._db.execute(
+                "DELETE FROM history WHERE ends_at < ?", (ends_at - MAX_HISTORY_BYTES,)
+            )
+
+    def history(self) -> list[Sample]:
+        with self._translated():
+            rows = self._db.execute("SELECT body FROM history ORDER BY ends_at").fetchall()
+            return [CODECS["sample"].validate_json(body) for (body,) in rows]
 
     def report(self) -> tuple[Status, Ledger]:
         with self._transaction("DEFERRED"):

@@ -1,0 +1,68 @@
+"""Chaos runs on every core, or the whole story of one.
+
+.venv/bin/python benchmarks/chaos.py [--seeds 10000]
+.venv/bin/python benchmarks/chaos.py --replay SEED
+"""
+
+import argparse
+import logging
+import multiprocessing
+import os
+import sys
+from collections import Counter
+
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+from raytide.sim.chaos import Chaos
+from raytide.sim.world import START
+
+logging.disable(logging.WARNING)  # the calls that fail on purpose
+
+
+def attempt(seed):
+    chaos, failure = Chaos(seed), ""
+    try:
+        chaos.run()
+    except Exception as error:  # noqa: BLE001 - a crash of the controller is a failure too
+        failure = f"seed {seed}: {error!r}"[:300]
+    tally = Counter(
+        text.removeprefix("the controller ") for _, text in chaos.story if " dies " in text
+    )
+    tally["machines"] = len(chaos.world.cloud.history)
+    return failure, tally
+
+
+def replay(seed):
+    chaos = Chaos(seed)
+    try:
+        chaos.run()
+    finally:
+        told = [
+            (event.time, f"    {event.kind} {event.message}") for event in chaos.world.store.events
+        ]
+        for time, text in sorted(chaos.story + told, key=lambda line: line[0]):
+            print(f"{time - START:8.1f}  {text}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=10_000)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--replay", type=int, metavar="SEED")
+    options = parser.parse_args()
+    if options.replay is not None:
+        return replay(options.replay)
+    failed, total = 0, Counter()
+    with multiprocessing.Pool() as pool:
+        seeds = range(options.first, options.first + options.seeds)
+        for failure, tally in pool.imap_unordered(attempt, seeds, chunksize=10):
+            total += tally
+            if failure:
+                failed += 1
+                print(failure, flush=True)
+    print(f"{options.seeds - failed:,} of {options.seeds:,} seeds pass: {dict(total)}")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,175 @@
+"""The controller on large clusters, and the simulator over long spans.
+
+    .venv/bin/python benchmarks/scale.py
+
+A pass here is all of it: parsing Ray's reply, deciding, committing to SQLite and publishing.
+"""
+
+import multiprocessing
+import resource
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from random import Random
+
+import cases
+import traces
+from ray.core.generated import autoscaler_pb2
+
+from raytide.control.controller import Controller
+from raytide.model import provider as tags
+from raytide.model.demand import Shape
+from raytide.model.plan import EventKind
+from raytide.model.provider import Machine
+from raytide.model.resources import amounts
+from raytide.model.trace import Submission
+from raytide.model.tuning import Tuning
+from raytide.raylink.decode import NodeDecoder, decode_state
+from raytide.sim.conditions import Conditions
+from raytide.sim.measure import measure
+from raytide.sim.replay import play_all, replay_of
+from raytide.store.sqlite import SqliteStore
+
+REPEATS = 5
+IDLE_SHARE = 0.1
+
+
+class Cluster:
+    """A head that sends replies made beforehand, and a provider whose machines never change."""
+
+    def __init__(self, config, nodes):
+        self.random, self.reply, self._decoder = Random(0), b"", NodeDecoder()
+        self._types = self.random.choices(list(config.worker_types.values()), k=nodes)
+        labels = {tags.TAG_UID: "uid", tags.TAG_KIND: "worker"}
+        self._machines = [
+            Machine(f"i-{k}", {**labels, tags.TAG_NODE_TYPE: kind.name})
+            for k, kind in enumerate(self._types)
+        ]
+
+    def change(self, requests):
+        """Every busy node's use is new, and so is the demand."""
+        state = autoscaler_pb2.ClusterResourceState()
+        for k, kind in enumerate(self._types):
+            idle, address = k < IDLE_SHARE * len(self._types), f"10.0.{k // 256}.{k % 256}"
+            own = {f"node:{address}": 1, "object_store_memory": 2**33}
+            share = 1 if idle else self.random.choice((0, 0.1, 0.25, 0.5))
+            free = {
+                name: n if idle else int(n * share * self.random.uniform(0.5, 1))
+                for name, n in kind.resources.items()
+            }
+            state.node_states.add(
+                node_id=k.to_bytes(28),
+                instance_id=f"i-{k}",
+                node_ip_address=address,
+                status="IDLE" if idle else "RUNNING",
+                idle_duration_ms=1000 * idle,
+                total_resources=kind.resources | own,
+                available_resources={name: n for name, n in free.items() if n} | own,
+                labels={**dict(kind.ray_labels), "ray.io/node-id": k.to_bytes(28).hex()},
+                node_activity=["Busy workers on node.", "Resource: CPU currently in use."],
+            )
+        seed = self.random.random()
+        for demand in cases.case(requests, 100, seed=seed)["demands"] if requests else ():
+            request = {"resources_bundle": demand["resources"]}
+            state.pending_resource_requests.add(request=request, count=demand["count"])
+        self.reply = state.SerializeToString()
+
+    def read(self, with_drivers=False):
+        message = autoscaler_pb2.ClusterResourceState.FromString(self.reply)
+        return decode_state(message, "head", self._decoder)
+
+    def report(self, report):
+        pass
+
+    def list(self):
+        return self._machines
+
+    def launch(self, request):
+        return {}
+
+
+class Inline:
+    def start(self, work, done):
+        done(work(), None)
+
+
+def time_pass(nodes, requests, directory):
+    """Seconds for a pass, on a controller that has been running with no demand."""
+    config = traces.config_of(cases.catalogue())
+    cluster, now = Cluster(config, nodes), 1e9
+    store = SqliteStore(Path(tempfile.mkdtemp(dir=directory)) / "state.db")
+    controller = Controller(
+        uid="uid",
+        config=config,
+        tuning=Tuning(tick_s=3600),
+        provider=cluster,
+        link=cluster,
+        store=store,
+        runner=Inline(),
+        resuming=False,
+        clock=lambda: now,
+    )
+
+    def one_pass():
+        nonlocal now
+        now += 5
+        began = time.perf_counter()
+        controller.step()  # reads and parses
+        controller.announce(EventKind.CONTROLLER, "so that a pass is due, news or not")
+        controller.step()
+        return time.perf_counter() - began
+
+    cluster.change(0)
+    for _ in range(3):
+        one_pass()
+    quiet_s = one_pass()
+    assert [node.state in ("busy", "idle") for node in controller.status.nodes] == [True] * nodes
+    cluster.change(requests)
+    whole_s = one_pass()
+    assert sum(waiting.demand.count for waiting in controller.status.waiting) == requests
+    assert controller.state.batches
+    assert not controller.status.problems
+    store.close()
+    return whole_s, quiet_s
+
+
+def passes(nodes, requests):
+    with tempfile.TemporaryDirectory() as directory:
+        times = [time_pass(nodes, requests, directory) for _ in range(REPEATS)]
+    whole_s, quiet_s = map(statistics.median, zip(*times, strict=True))
+    peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(
+        f"{nodes:,} nodes: {whole_s * 1000:.0f} ms with {requests:,} requests, "
+        f"{quiet_s * 1000:.0f} ms when quiet, {peak_mb:.0f} MB at the peak",
+        flush=True,
+    )
+
+
+def day():
+    """Eight-CPU workers under a load that swings by a quarter, of tasks that last about 30 min."""
+    random, rows, at_s = Random(0), [], 0.0
+    shapes = [Shape(amounts({"CPU": cpus})) for cpus in (1, 2, 4)]
+    while (at_s := at_s + random.expovariate(0.17 if at_s % 21600 < 10800 else 0.125)) < traces.DAY:
+        rows.append(Submission(at_s, random.uniform(300, 3300), random.choice(shapes)))
+    types = {name: kind for name, kind in cases.catalogue().items() if "8-" in name[-3:]}
+    began = time.perf_counter()
+    replay = replay_of(traces.config_of(types), tuple(rows), Conditions(), seed=0)
+    result = measure(replay, play_all([replay]))
+    print(
+        f"A day of {len(rows):,} tasks on {result.mean_workers:.0f} workers "
+        f"({result.peak_workers} at the peak): {time.perf_counter() - began:.1f} s",
+        flush=True,
+    )
+
+
+def main():
+    for work, arguments in ((passes, (2_000, 100_000)), (passes, (20_000, 100_000)), (day, ())):
+        # A process for each, so that the peaks of memory are their own.
+        process = multiprocessing.get_context("spawn").Process(target=work, args=arguments)
+        process.start()
+        process.join()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""`raytide simulate`: what some work would cost under each cluster file. Nothing is started."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TypeVar
+
+from raytide.cli import render
+from raytide.cli.offline import load
+from raytide.cli.terminal import Progress
+from raytide.config.durations import parse_duration
+from raytide.config.fields import nearest
+from raytide.config.trace import read_trace
+from raytide.errors import UsageError
+from raytide.model.config import ClusterConfig
+from raytide.sim.comparison import compare
+from raytide.sim.conditions import Conditions, Shortage
+from raytide.sim.replay import play_all, replay_of
+from raytide.web import comparison
+
+MAX_FILES = 8
+SHORTEST_CYCLE_S = 60.0
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Assumptions:
+    """As they were typed."""
+
+    boot: list[str]
+    sold_out: list[str]
+    preempt: list[str]
+    seed: int
+
+
+def simulate(
+    files: list[Path], trace_path: Path, given: Assumptions, html: Path | None, as_json: bool
+) -> None:
+    if len(files) > MAX_FILES:
+        raise UsageError(f"At most {MAX_FILES} cluster files can be compared at once.")
+    configs = [load(file) for file in files]
+    conditions, trace = _conditions(given, configs), read_trace(trace_path)
+    if html:
+        _check_output(html, [*files, trace_path])
+    with Progress() as progress:
+        for warning in trace.warnings:
+            progress.line(f"warning: {warning}")
+        progress.stage(f"Replaying {trace_path}")
+        replays = [replay_of(config, trace.trace, conditions, given.seed) for config in configs]
+        window_s = play_all(replays)
+    result = compare(str(trace_path), _names(files), replays, window_s, conditions, given.seed)
+    if as_json:
+        render.show_json(result)
+    else:
+        render.show(_page(result))
+    if html:
+        try:
+            html.write_text(comparison.page(result), encoding="utf-8", errors="replace")
+        except OSError as error:
+            raise UsageError(f"{html}: {error.strerror}. The report was not written.") from None
+
+
+def _page(result: render.Json) -> str:
+    header, *rows = comparison.summary(result)
+    blocks = [comparison.headline(result), render.table(header, rows)]
+    return "\n\n".join([*blocks, "\n".join(comparison.notes(result))])
+
+
+def _names(files: list[Path]) -> list[str]:
+    short = [file.name for file in files]
+    return short if len(set(short)) == len(short) else [str(file) for file in files]
+
+
+def _check_output(html: Path, inputs: list[Path]) -> None:
+    """Before the replay, which can take minutes."""
+    if html.is_dir() or not html.parent.is_dir():
+        raise UsageError(f"--html {html}: give a file's path, in a directory that exists.")
+    if html.exists() and any(html.samefile(path) for path in inputs):
+        raise UsageError(f"--html {html} would overwrite an input. Give it another path.")
+
+
+def _conditions(given: Assumptions, configs: Sequence[ClusterConfig]) -> Conditions:
+    names = sorted({name for config in configs for name in config.worker_types})
+
+    def by_type(flag: str, settings: list[str], parse: Callable[[str], T]) -> dict[str, T]:
+        found: dict[str, T] = {}
+        # What names types wins over what does not, whichever was typed first.
+        for setting in sorted(settings, key=lambda setting: "=" in setting):
+            pattern, _, value = setting.rpartition("=")
+            matches = [name for name in names if fnmatchcase(name, pattern.strip() or "*")]
+            try:
+                if pattern and not matches:
+                    raise ValueError(f"no worker type is `{pattern}`. {nearest(pattern, names)}")
+                found |= dict.fromkeys(matches, parse(value))
+            except ValueError as error:
+                raise UsageError(f"{flag} {setting[:60]}: {error}") from None
+        return found
+
+    return Conditions(
+        boot_s=by_type("--boot", given.boot, parse_duration),
+        shortages=by_type("--sold-out", given.sold_out, _shortage),
+        mean_life_s=by_type("--preempt", given.preempt, _long_enough),
+    )
+
+
+def _shortage(text: str) -> Shortage:
+    out, slash, every = text.partition("/")
+    if not slash:
+        raise ValueError("say for how long, and of how long a cycle, as in spot=2h/8h.")
+    shortage = Shortage(parse_duration(out), _long_enough(every))
+    if shortage.out_s > shortage.every_s:
+        raise ValueError("the shortage cannot be longer than its cycle.")
+    return shortage
+
+
+def _long_enough(text: str) -> float:
+    if (seconds := parse_duration(text)) < SHORTEST_CYCLE_S:
+        raise ValueError(f"`{text}` is under a minute. Give it a unit, as in 2h.")
+    return seconds

@@ -1,0 +1,32 @@
+"""`raytide trace`: a cluster's history, as a trace that `simulate` reads."""
+
+import sys
+
+from raytide.cli import render
+from raytide.cli.terminal import write_result
+from raytide.config.trace import row_of, write_trace
+from raytide.local.cluster import Cluster, locate
+from raytide.local.view import read_history
+from raytide.model.text import duration, plural
+from raytide.sim.recording import trace_of
+
+CAVEAT = (
+    "Tasks are inferred from use and demand: work that began and ended between two samples is "
+    "missing, groups are separate bundles, and what still ran is cut off."
+)
+
+
+def trace(name_or_file: str, as_json: bool) -> None:
+    directory = locate(Cluster.find(name_or_file).name)
+    record = directory.read()
+    rows = trace_of(*read_history(directory, record)) if record else ()
+    if as_json:
+        render.show_json([row_of(row) for row in rows])
+    else:
+        write_result(write_trace(rows).encode())
+    if rows:
+        span = duration(max(row.at_s + row.duration_s for row in rows))
+        tasks = plural(sum(row.count for row in rows), "task")
+        print(f"{tasks} over {span}. {CAVEAT}", file=sys.stderr)
+    else:
+        print(f"No work has been seen on {directory.name}.", file=sys.stderr)

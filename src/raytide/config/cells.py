@@ -1,0 +1,90 @@
+"""Numbers and dates as spreadsheets write them. One file is taken to keep to one convention."""
+
+import contextlib
+import re
+import warnings
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+from dateutil import parser
+
+_SPACING = re.compile(r"(?<=\d)[ '\u2019_\xa0\u202f](?=\d{3})")
+_DIGITS = re.compile(r"[\d.,]+")
+_EITHER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_WRITTEN = {
+    mark: re.compile(rf"(\d*|[1-9]\d{{0,2}}(\{other}\d{{3}})+)(\{mark}\d*)?")
+    for mark, other in (".,", ",.")
+}
+_NUMERIC_DATE = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(\d{4}|\d\d)\b")
+_DATE = re.compile(
+    r"(?i)\d[./-]\d+[./-]\d|\d{8}T|\b(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)"
+)
+
+
+class Numbers:
+    """`1,234` is read by the decimal mark that the file's other numbers show."""
+
+    def __init__(self, cells: Iterable[str], separator: str) -> None:
+        runs = {run for cell in cells for run in _DIGITS.findall(_SPACING.sub("", cell))}
+        marks = {
+            mark
+            for mark, other in (".,", ",.")
+            if any(_WRITTEN[mark].fullmatch(r) and not _WRITTEN[other].fullmatch(r) for r in runs)
+        }
+        self._mark = marks.pop() if len(marks) == 1 else ""
+        self._separator = separator
+
+    def plain(self, cell: str) -> str:
+        """The cell, with each of its numbers as Python would write it."""
+        return _DIGITS.sub(lambda run: self._plain(run[0]), _SPACING.sub("", cell))
+
+    def _plain(self, run: str) -> str:
+        marks = [mark for mark, pattern in _WRITTEN.items() if pattern.fullmatch(run)]
+        if _EITHER.fullmatch(run):
+            # Only where semicolons separate the cells is a point likely to group thousands.
+            if not self._mark and ("," in run or self._separator == ";"):
+                whole, part = re.split("[.,]", run)
+                raise ValueError(
+                    f"`{run}` could be {whole}{part} or {whole} and a fraction. "
+                    "Write it with no thousands separator, or with a fourth decimal."
+                )
+            marks = [self._mark or "."]
+        if not marks:
+            return run
+        return run.replace("," if marks[0] == "." else ".", "").replace(",", ".")
+
+
+def is_date(cell: str) -> bool:
+    return bool(_DATE.search(cell)) and not _WRITTEN[","].fullmatch(cell)
+
+
+class Dates:
+    """`01/02/2026` is read by the order that the column's other dates show."""
+
+    def __init__(self, cells: Iterable[str]) -> None:
+        found = {match.groups() for cell in cells if (match := _NUMERIC_DATE.match(cell))}
+        day_first = any(int(first) > 12 or mark == "." for first, mark, _, _ in found)
+        month_first = any(int(second) > 12 for _, _, second, _ in found)
+        # Only differences count, so within one date the order does not matter.
+        clear = day_first != month_first or len(found) == 1
+        self._day_first = day_first if clear else None
+        self._zoned: bool | None = None
+
+    def seconds(self, cell: str) -> float:
+        moment = self._parse(cell)
+        zoned = moment.tzinfo is not None
+        if self._zoned not in (None, zoned):
+            raise ValueError("some times have a time zone and some do not. Give all or none one.")
+        self._zoned = zoned
+        return (moment if zoned else moment.replace(tzinfo=UTC)).timestamp()
+
+    def _parse(self, cell: str) -> datetime:
+        with contextlib.suppress(ValueError):
+            return datetime.fromisoformat(cell)
+        if (numeric := _NUMERIC_DATE.match(cell)) and self._day_first is None:
+            raise ValueError(f"in `{numeric[0]}`, day and month could be either. Write YYYY-MM-DD.")
+        try:
+            with warnings.catch_warnings(action="error"):  # an unknown zone is only a warning
+                return parser.parse(cell, dayfirst=bool(numeric and self._day_first))
+        except (ValueError, OverflowError, Warning):
+            raise ValueError(f"`{cell[:40]}` is no date. Write it like 2026-03-01 14:05.") from None

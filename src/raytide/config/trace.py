@@ -1,0 +1,204 @@
+"""A trace as CSV: one row for each lot of like tasks."""
+
+import csv
+import difflib
+import io
+import math
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from raytide.config.cells import Dates, Numbers, is_date
+from raytide.config.demand import amounts_of, pairs_of, selectors_of
+from raytide.config.durations import MAX_S, SECONDS, parse_duration
+from raytide.config.fields import choice, nearest
+from raytide.config.sheet import Sheet, read_sheet
+from raytide.errors import ConfigError
+from raytide.model.demand import Shape, Strategy
+from raytide.model.resources import CPU, GPU, quantities
+from raytide.model.trace import Submission, Trace
+
+MAX_TASKS = 2_000_000
+MAX_BUNDLES = 10_000
+MAX_SPAN_DAYS = 366
+COLUMNS = ("submit", "duration", "count", "cpu", "gpu", "memory", "resources", "labels", "group")
+ALIASES = {
+    "submit": ("submitted", "submit_time", "submitted_at", "submit_at"),
+    "cpu": ("cpus", "num_cpus", "vcpu", "vcpus", "cores"),
+    "gpu": ("gpus", "num_gpus"),
+    "memory": ("mem", "ram"),
+}
+BYTE_UNITS = ("bytes", "kb", "kib", "mb", "mib", "gb", "gib", "tb", "tib")
+UNITS = {"submit": tuple(SECONDS), "duration": tuple(SECONDS), "memory": BYTE_UNITS}
+NUMERIC = ("submit", "duration", "count", "cpu", "gpu", "memory")
+# Each spelling of a heading, with its column and the unit that it gives to bare numbers.
+HEADINGS = {
+    f"{name}{unit}".replace("_", ""): (column, unit)
+    for column in COLUMNS
+    for name in (column, *ALIASES.get(column, ()))
+    for unit in ("", *UNITS.get(column, ()))
+}
+
+
+@dataclass(frozen=True, slots=True)
+class TraceFile:
+    trace: Trace
+    warnings: tuple[str, ...]
+
+
+def read_trace(path: Path) -> TraceFile:
+    def is_header(cells: list[str]) -> bool:
+        return len({HEADINGS[key][0] for key in map(_key, cells) if key in HEADINGS}) > 1
+
+    sheet = read_sheet(path, is_header, "the columns submit, duration, and cpu or gpu")
+    line = sheet.header[0]
+    try:
+        reader, rows, tasks = _Reader(sheet), [], 0
+        for line, cells in sheet.rows:
+            rows.append((reader.read(cells), line))
+            if (tasks := tasks + rows[-1][0].count) > MAX_TASKS:
+                raise ValueError(f"this makes more than the limit of {MAX_TASKS:,} tasks.")
+        rows = sorted((row for row in rows if row[0].count), key=lambda row: row[0].at_s)
+        if not rows:
+            raise ValueError("there is no task below this header.")
+        first, first_line = rows[0]
+        last, line = max(rows, key=lambda row: row[0].at_s + row[0].duration_s)
+        if last.at_s + last.duration_s - first.at_s > MAX_SPAN_DAYS * 86400:
+            raise ValueError(f"this ends over {MAX_SPAN_DAYS} days after line {first_line} begins.")
+    except ValueError as error:
+        raise ConfigError(f"{path}:{line}: {error}") from None
+    return TraceFile(
+        tuple(replace(row, at_s=round(row.at_s - first.at_s, 3)) for row, _ in rows),
+        tuple(f"{path}:{sheet.header[0]}: the column `{h}` is ignored." for h in reader.ignored),
+    )
+
+
+def _key(heading: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", heading.lower())
+
+
+class _Reader:
+    def __init__(self, sheet: Sheet) -> None:
+        self._width = len(sheet.header[1])
+        self._places: dict[str, int] = {}
+        self._units: dict[str, str] = {}
+        self.ignored: list[str] = []
+        for place, heading in enumerate(sheet.header[1]):
+            self._add_column(place, heading)
+        for column in ("submit", "duration"):
+            if column not in self._places:
+                raise ValueError(f"the column `{column}` is missing. Add it.")
+        rows = [self._by_column(cells) for _, cells in sheet.rows]
+        times = [row["submit"] for row in rows]
+        self._dates = Dates(times) if times and is_date(times[0]) else None
+        numeric = NUMERIC[1:] if self._dates else NUMERIC
+        self._numbers = Numbers({row[c] for row in rows for c in numeric}, sheet.separator)
+        self._shapes: dict[tuple[str, ...], Shape] = {}
+
+    def read(self, cells: list[str]) -> Submission:
+        if any(cells[self._width :]):
+            raise ValueError("there are more cells than columns. Put a cell with commas in quotes.")
+        row = self._by_column(cells)
+        key = tuple(row[column] for column in ("cpu", "gpu", "memory", "resources", "labels"))
+        times = (self._time("submit", row["submit"]), self._time("duration", row["duration"]))
+        shape = self._shapes.get(key) or self._shapes.setdefault(key, self._shape(row))
+        count = self._number("count", row["count"] or "1")
+        if count % 1:
+            raise ValueError(f"the count `{row['count']}` must be a whole number.")
+        group = _strategy(row["group"])
+        if group and (count > MAX_BUNDLES or len(shape.selectors) > 1):
+            raise ValueError(f"a group takes at most {MAX_BUNDLES:,} bundles, and no `else`.")
+        return Submission(*times, shape, int(count), group)
+
+    def _add_column(self, place: int, heading: str) -> None:
+        if _key(heading) in HEADINGS:
+            column, unit = HEADINGS[_key(heading)]
+            if column in self._places:
+                raise ValueError(f"two columns are `{column}`. Keep only one.")
+            self._places[column], self._units[column] = place, unit
+        elif close := difflib.get_close_matches(_key(heading), COLUMNS, n=1, cutoff=0.8):
+            raise ValueError(f"`{heading[:40]}` is no column. Did you mean `{close[0]}`?")
+        elif heading:
+            self.ignored.append(heading[:40])
+
+    def _by_column(self, cells: list[str]) -> dict[str, str]:
+        given = {column: cells[k] for column, k in self._places.items() if k < len(cells)}
+        return dict.fromkeys(COLUMNS, "") | given
+
+    def _number(self, column: str, cell: str) -> float:
+        plain = self._numbers.plain(cell)
+        if (
+            not re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)([eE][+-]?\d\d?)?", plain)
+            or float(plain) == math.inf
+        ):
+            raise ValueError(f"`{column}` must be a number, 0 or more, and is `{cell[:40]}`.")
+        return float(plain)
+
+    def _time(self, column: str, cell: str) -> float:
+        if not cell:
+            raise ValueError(f"`{column}` is empty. Fill it in, or remove the row.")
+        if column == "submit" and is_date(cell) != bool(self._dates):
+            like = "a date" if self._dates else "a number"
+            raise ValueError(f"`submit` is `{cell[:40]}`, but {like} in the first row.")
+        if column == "submit" and self._dates:
+            return self._dates.seconds(cell)
+        if re.search(r":|[a-zA-Z]$", cell):
+            try:
+                return parse_duration(self._numbers.plain(cell))
+            except ValueError as error:
+                raise ValueError(f"in `{column}`, {error}") from None
+        seconds = self._number(column, cell) * SECONDS.get(self._units[column], 1)
+        if column == "duration" and seconds > MAX_S:
+            raise ValueError(f"`duration` is more than ten years: `{cell[:40]}`.")
+        return seconds
+
+    def _shape(self, row: dict[str, str]) -> Shape:
+        given = pairs_of(row["resources"]) if row["resources"] else {}
+        for name, column in ((CPU, "cpu"), (GPU, "gpu"), ("memory", "memory")):
+            if not (cell := row[column]):
+                continue
+            if name in given:
+                raise ValueError(f"`{name}` is also in `resources`. Keep only one.")
+            if column == "memory" and cell[-1].isalpha():
+                given[name] = self._numbers.plain(cell)
+            else:
+                unit = self._units[column].removesuffix("bytes")
+                amount = self._number(column, cell)
+                given[name] = f"{amount:f}{unit}" if unit or amount % 1 else f"{amount:.0f}"
+        if not (resources := amounts_of(given)):
+            raise ValueError("this row asks for nothing. Give it cpu, gpu, memory or resources.")
+        return Shape(resources, selectors_of(row["labels"]))
+
+
+def _strategy(cell: str) -> Strategy | None:
+    name = choice(cell).upper()
+    if name and name not in Strategy.__members__:
+        raise ValueError(f"`{cell[:40]}` is no strategy for a group. {nearest(name, Strategy)}")
+    return Strategy(name) if name else None
+
+
+def row_of(submission: Submission) -> dict[str, object]:
+    resources = quantities(submission.shape.resources)
+    return {
+        "submit": submission.at_s,
+        "duration": submission.duration_s,
+        "count": submission.count,
+        "cpu": resources.pop(CPU, None),
+        "gpu": resources.pop(GPU, None),
+        "memory": round(resources.pop("memory", 0)) or None,
+        "resources": "; ".join(f"{name}={amount}" for name, amount in resources.items()) or None,
+        "labels": submission.shape.where or None,
+        "group": submission.group,
+    }
+
+
+def write_trace(trace: Trace) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, COLUMNS, lineterminator="\n")
+    writer.writeheader()
+    for row in map(row_of, trace):
+        # A spreadsheet would run a cell that starts like a formula. Reading drops the space.
+        writer.writerow(
+            {k: re.sub(r"^(?=[=+@-])", " ", v) if isinstance(v, str) else v for k, v in row.items()}
+        )
+    return text.getvalue()

@@ -1,0 +1,73 @@
+"""Samples use and demand for the stored history. It notes nothing while nothing changes."""
+
+import math
+from functools import lru_cache
+
+from raytide.model.demand import Demand, Shape, merged
+from raytide.model.history import Sample
+from raytide.model.ray import RayNode, RayState
+from raytide.model.resources import GROUP_RESOURCE, Amounts
+
+# Samples are a second apart for up to this many nodes, and further apart in proportion.
+FULL_PACE_NODES = 50
+# Old samples are dropped, and reading can begin only at a whole one.
+WHOLE_EVERY = 100
+NODE_ID_CHARS = 12
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self._nodes: dict[str, tuple[RayNode, Amounts]] = {}
+        self._waiting: dict[Shape, int] = {}
+        self._taken_at, self._taken = -math.inf, 0
+
+    def sample(self, now: float, ray: RayState) -> Sample | None:
+        if 0 <= now - self._taken_at < max(1.0, len(ray.nodes) / FULL_PACE_NODES):
+            return None
+        use, waiting = self._changes_in_use(ray), self._changes_in_demand(ray)
+        if self._taken and not use and not waiting:
+            return None
+        if whole := self._taken % WHOLE_EVERY == 0:
+            use = {node_id: used for node_id, (_, used) in self._nodes.items() if used}
+            waiting = self._waiting
+        self._taken_at, self._taken = now, self._taken + 1
+        return Sample(
+            time=now,
+            whole=whole,
+            use={node_id[-NODE_ID_CHARS:]: used for node_id, used in use.items()},
+            waiting=tuple(Demand(shape, count) for shape, count in waiting.items()),
+        )
+
+    def _changes_in_use(self, ray: RayState) -> dict[str, Amounts]:
+        before, self._nodes, changes = self._nodes, {}, {}
+        for node in ray.nodes:
+            seen = before.pop(node.id, None)
+            if seen is None or seen[0] is not node:
+                used = _portable(node.used)
+                if used != (seen[1] if seen else ()):
+                    changes[node.id] = used
+                seen = (node, used)
+            self._nodes[node.id] = seen
+        return changes | {node_id: () for node_id, (_, used) in before.items() if used}
+
+    def _changes_in_demand(self, ray: RayState) -> dict[Shape, int]:
+        bundles = (bundle for group in ray.groups for bundle in group.layouts[0].bundles)
+        before = self._waiting
+        demands = (
+            Demand(Shape(_portable(d.shape.resources), d.shape.selectors), d.count)
+            for d in (*ray.demands, *bundles)
+        )
+        self._waiting = {d.shape: d.count for d in merged(demands) if d.shape.resources}
+        now = dict.fromkeys(before, 0) | self._waiting
+        return {shape: count for shape, count in now.items() if count != before.get(shape)}
+
+
+def _portable(resources: Amounts) -> Amounts:
+    """Those that a request could name on another cluster too."""
+    return tuple([pair for pair in resources if _is_portable(pair[0])])
+
+
+@lru_cache(maxsize=1024)
+def _is_portable(name: str) -> bool:
+    local = name.startswith("node:") or GROUP_RESOURCE.search(name)
+    return not local and name != "object_store_memory"

@@ -1,0 +1,230 @@
+"""Random work, edits, faults and crashes, then calm. The seed alone replays a run."""
+
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from raytide.config.load import parse_config
+from raytide.model.claims import ALIVE
+from raytide.model.config import ClusterConfig
+from raytide.model.demand import Demand, Shape, Strategy
+from raytide.model.provider import TAG_KIND, TAG_NODE_TYPE, TAG_UID
+from raytide.model.reasons import Why
+from raytide.model.resources import amounts
+from raytide.model.snapshot import State
+from raytide.sim.cloud import Fault, SimMachine, Weather
+from raytide.sim.invariants import Invariants, is_ours, require
+from raytide.sim.node import Task
+from raytide.sim.world import TUNING, CrashError, World
+
+DISTURBANCES = 30
+SETTLE_WITHIN_S = 4 * 3600.0
+QUIET_S = 2200.0  # longer than any failure is remembered
+SHAPES = [
+    Shape(amounts(resources))
+    for resources in ({"CPU": 1}, {"CPU": 2}, {"CPU": 6}, {"CPU": 1, "GPU": 0.5}, {"GPU": 2})
+]
+TYPES = ("small", "spot", "large", "gpu")
+
+
+class Chaos:
+    def __init__(self, seed: int) -> None:
+        self._random = random = Random(seed)
+        self._file = _some_file(random)
+        self._fuse = -1  # the controller dies at this many points from now
+        self._tasks: list[Task] = []
+        self.story: list[tuple[float, str]] = []
+        weather = Weather(
+            boot_s=lambda _: math.inf if random.random() < 0.03 else random.uniform(5, 60),
+            listing_lag_s=random.choice((0, 7)),
+            names_machines=random.random() < 0.5,
+            fault=lambda *_: random.choice(list(Fault)) if random.random() < 0.15 else None,
+        )
+        # With ticks this rare, a deadline that the plan fails to name shows as a stall.
+        self.world = World(self._config(), weather, seed, replace(TUNING, tick_s=60.0))
+        self.world.latency_s = lambda: random.uniform(0.01, 1)
+        self.world.ray.report_lag_s = random.choice((0.2, 2.0))
+        self.world.tripwire = self._trip
+        self._invariants = Invariants(self.world)
+        self._foreign = [self._foreign_machine() for _ in range(random.randrange(3))]
+
+    def run(self) -> None:
+        """Raises ViolationError."""
+        for _ in range(DISTURBANCES):
+            self._tell(self._disturb())
+            self.world.run(self._random.uniform(0, 20))
+        if self._random.random() < 0.15:
+            self.world.tripwire = lambda point: None
+            self.world.controller.begin_teardown()
+            self.world.tripwire = self._trip
+            self._tell("teardown begins")
+            self.world.run(self._random.uniform(0, 30))
+        self._calm_down()
+        self._settle()
+
+    def _disturb(self) -> str:
+        act = self._random.choices(
+            (self._use, self._upset_cloud, self._upset_ray, self._edit, self._kill), (8, 6, 3, 2, 1)
+        )
+        return act[0]()
+
+    def _use(self) -> str:
+        random, ray = self._random, self.world.ray
+        seconds, shape, count = random.uniform(5, 90), random.choice(SHAPES), random.randint(1, 8)
+        match random.randrange(6):
+            case 0:
+                strategy = random.choice(list(Strategy))
+                self._tasks += ray.submit_group(strategy, [SHAPES[1]] * 2, seconds)
+                return f"a {strategy} group is submitted"
+            case 1:
+                ray.finish([t for t in self._tasks if not t.gang and random.random() < 0.7])
+                return "most tasks are cancelled"
+            case 2:
+                ray.floor = random.choice([(), (Demand(SHAPES[0], count),)])
+                return f"the floor becomes {[str(demand) for demand in ray.floor]}"
+        self._tasks += ray.submit(shape, count, seconds)
+        return f"{Demand(shape, count)} is submitted"
+
+    def _upset_cloud(self) -> str:
+        random, cloud = self._random, self.world.cloud
+        name, machines = random.choice(TYPES), [m for m in cloud.machines.values() if is_ours(m)]
+        match random.randrange(7 if machines else 4):
+            case 0:
+                cloud.weather.capacity = {name: random.randint(0, 2)}
+            case 1:
+                cloud.weather.cpu_quota = random.choice((8, 20, math.inf))
+            case 2:
+                cloud.weather.crashes_on_boot = {name} if random.random() < 0.4 else set()
+            case 3:
+                cloud.weather.rejected = {name} if random.random() < 0.4 else set()
+            case 4:
+                cloud.destroy(machine := random.choice(machines))
+                return f"{machine.claim_id} vanishes"
+            case 5:
+                cloud.stop(machine := random.choice(machines), "a hardware fault")
+                return f"{machine.claim_id} stops"
+            case 6:
+                cloud.preempt(machine := random.choice(machines), random.uniform(5, 120))
+                return f"{machine.claim_id} gets a preemption notice"
+        w = cloud.weather
+        return f"stock {w.capacity}, quota {w.cpu_quota}, broken {w.crashes_on_boot | w.rejected}"
+
+    def _upset_ray(self) -> str:
+        random, ray = self._random, self.world.ray
+        match random.randrange(5):
+            case 0:
+                ray.restart_head(keeps_state=(keeps_state := random.random() < 0.5))
+                return f"the head restarts {'with' if keeps_state else 'without'} its state"
+            case 1:
+                ids = [node.instance_id for node in ray.scheduler.nodes.values()]
+                ray.refuses_drains = {i for i in ids if random.random() < 0.5}
+                return f"Ray refuses to drain {sorted(ray.refuses_drains)}"
+        ray.reachable = random.random() < 0.6
+        return "Ray answers" if ray.reachable else "Ray is unreachable"
+
+    def _edit(self) -> str:
+        random, edited = self._random, _some_file(self._random)
+        key = random.choice(("max_workers", "policy", "available_node_types"))
+        self._file[key] = edited[key]
+        self.world.configure(self._config())
+        return f"{key} becomes {json.dumps(edited[key])}"
+
+    def _kill(self) -> str:
+        if loses_store := self._random.random() < 0.4:
+            self.world.store.state = State()
+            self._invariants.forget_spending()
+        self.world.crash(down_s=self._random.uniform(0, 30))
+        return "the controller is killed" + ", and its store is lost" * loses_store
+
+    def _trip(self, point: str) -> None:
+        if self._fuse < 0 and point == "before a commit" and self._random.random() < 0.06:
+            self._fuse = self._random.randrange(5)
+        self._fuse -= 1
+        if self._fuse == -1:
+            self._tell(f"the controller dies {point}")
+            raise CrashError(down_s=self._random.choice((0.5, 3, 20)))
+
+    def _calm_down(self) -> None:
+        world = self.world
+        world.tripwire, world.latency_s, world.skips_calm = lambda point: None, lambda: 0.01, True
+        world.cloud.weather = Weather(names_machines=world.cloud.weather.names_machines)
+        world.ray.reachable, world.ray.floor, world.ray.refuses_drains = True, (), set()
+        self._file["policy"].pop("max_total_cost", None)
+        world.configure(self._config())
+        self._tell("the faults stop")
+
+    def _settle(self) -> None:
+        world, deadline = self.world, self.world.timeline.now + SETTLE_WITHIN_S
+        while world.timeline.now - self._last_event_at() < QUIET_S:
+            require(world.timeline.now < deadline, "the cluster never comes to rest", world.status)
+            world.run(self._last_event_at() + QUIET_S + 1 - world.timeline.now)
+        state, status = world.store.state, world.status
+        claimed = sorted(c.machine_id for c in state.claims.values() if c.phase in ALIVE)
+        existing = sorted(m.id for m in world.cloud.machines.values() if is_ours(m))
+        require(claimed == existing, "claims and machines differ", (claimed, existing))
+        require(
+            all(m.id in world.cloud.machines for m in self._foreign), "a foreign machine is gone"
+        )
+        if state.teardown:
+            require(world.controller.torn_down and not existing, "teardown is not complete", status)
+            return
+        require(all(task.done for task in self._tasks), "feasible demand is not met", status)
+        kept = (Why.MINIMUM, Why.SPARE)
+        require(all(node.reason.code in kept for node in status.nodes), "a worker lingers", status)
+        require(not state.batches and not status.waiting, "the plan is not empty", status)
+        for name, node_type in world.config.worker_types.items():
+            count = sum(node.node_type == name for node in status.nodes)
+            require(count >= node_type.min_workers, "a minimum is not met", status)
+
+    def _last_event_at(self) -> float:
+        events = self.world.store.events
+        return max(self.story[-1][0], events[-1].time if events else 0.0)
+
+    def _foreign_machine(self) -> SimMachine:
+        tags = {TAG_KIND: "worker", TAG_NODE_TYPE: "small", "ray-cluster-name": "chaos"}
+        tags |= self._random.choice(({}, {TAG_UID: "another"}))
+        return self.world.cloud.create(self.world.config.worker_types["small"], tags)
+
+    def _config(self) -> ClusterConfig:
+        return parse_config(json.dumps(self._file).encode(), Path("chaos.yaml"))
+
+    def _tell(self, text: str) -> None:
+        self.story.append((self.world.timeline.now, text))
+
+
+def _some_file(random: Random) -> dict[str, Any]:
+    """Its limits bind, and yet leave room for each of the shapes in turn."""
+
+    def kind(price: float, most: int, **resources: int) -> dict[str, Any]:
+        image = {"image": random.choice(("old", "old", "old", "new"))}
+        return {
+            "price_per_hour": price,
+            "max_workers": most,
+            "resources": resources,
+            "node_config": image,
+        }
+
+    policy = {
+        "max_price_per_hour": random.choice((None, 4.5, 6)),
+        "max_total_cost": random.choice((None, None, 0.15)),
+        "spare": random.choice((None, None, {"CPU": 3}, {"CPU": "50%"})),
+        "max_disruption": random.choice((None, 2)),
+    }
+    return {
+        "cluster_name": "chaos",
+        "provider": {"type": "process"},
+        "head_node_type": "head",
+        "max_workers": random.choice((4, 9, 9)),
+        "idle_timeout_minutes": 0.3,
+        "policy": policy,
+        "available_node_types": {
+            "head": {"price_per_hour": 0.05},
+            "small": kind(0.1, random.choice((2, 5)), CPU=2) | {"min_workers": random.randrange(2)},
+            "spot": kind(0.12, 2, CPU=8),
+            "large": kind(0.35, 3, CPU=8),
+            "gpu": kind(2.0, random.choice((2, 4)), CPU=4, GPU=2) | {"hosts_per_replica": 2},
+        },
+    }

@@ -1,0 +1,137 @@
+"""Infers a trace from a cluster's history.
+
+Ray reports what each node has given out and how many requests of each shape wait, never single
+tasks. The trace is the simplest one that would have given the same figures.
+"""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from itertools import dropwhile
+
+from raytide.model.demand import Shape
+from raytide.model.history import Sample
+from raytide.model.resources import CPU, GPU, UNIT, Amounts
+from raytide.model.trace import Submission, Trace
+
+ONE_CPU = Shape(((CPU, UNIT),))  # what a task asks for by default
+SHORTEST_S = 1.0  # for work that began and ended between two samples
+
+
+def trace_of(history: Iterable[Sample], until: float) -> Trace:
+    samples = list(dropwhile(lambda sample: not sample.whole, history))
+    seen = Counter(demand.shape for sample in samples for demand in sample.waiting)
+    known = [*(shape for shape, _ in seen.most_common()), ONE_CPU]
+    nodes: dict[str, Counter[Shape]] = {}
+    flows: dict[Shape, _Flow] = {}
+    for sample in samples:
+        waiting = dict.fromkeys(flows, 0) if sample.whole else {}
+        waiting |= {demand.shape: demand.count for demand in sample.waiting}
+        placed = [s for s, n in waiting.items() if s in flows and n < flows[s].waiting]
+        running = Counter[Shape]()
+        for node, used in {
+            **dict.fromkeys(nodes if sample.whole else (), ()),
+            **sample.use,
+        }.items():
+            before = nodes.pop(node, Counter())
+            if used:
+                nodes[node] = _explain(used, before, placed, known)
+                running.update(nodes[node])
+            running.subtract(before)
+        for shape in sorted({*waiting, *running}):
+            flow = flows.setdefault(shape, _Flow())
+            flow.advance(sample.time, running[shape], waiting.get(shape, flow.waiting))
+    rows = Counter[tuple[float, float, Shape]]()
+    start = min((flow.first_at for flow in flows.values()), default=0.0)
+    for shape, flow in flows.items():
+        for submitted_at, duration_s, count in flow.close(until):
+            rows[round(submitted_at - start, 1), round(duration_s, 1), shape] += count
+    return tuple(Submission(*row, count) for row, count in sorted(rows.items()))
+
+
+class _Flow:
+    """One shape's requests. They are taken to start, and to end, in the order of their arrival."""
+
+    def __init__(self) -> None:
+        self.waiting, self.first_at = 0, float("inf")
+        self._queued = deque[tuple[tuple[float, ...], int]]()  # when each lot was submitted
+        self._running = deque[tuple[tuple[float, ...], int]]()  # and when it started
+        self._ended: list[tuple[float, float, int]] = []
+
+    def advance(self, now: float, more_running: int, waiting: int) -> None:
+        # Under a backlog, use stays level while tasks turn over; only the queue shows it.
+        started = max(more_running, self.waiting - waiting, 0)
+        if submitted := waiting - self.waiting + started:
+            self._queued.append(((now,), submitted))
+            self.first_at = min(self.first_at, now)
+        self._running += [((*times, now), count) for times, count in _take(self._queued, started)]
+        self._end(now, started - more_running)
+        self.waiting = waiting
+
+    def close(self, until: float) -> list[tuple[float, float, int]]:
+        """What still runs is cut off. What still waits is taken to be like the rest."""
+        self._end(until, sum(count for _, count in self._running))
+        total = sum(count for _, _, count in self._ended)
+        mean_s = sum(s * count for _, s, count in self._ended) / total if total else 0.0
+        return self._ended + [
+            (at, max(mean_s or until - at, SHORTEST_S), count) for (at,), count in self._queued
+        ]
+
+    def _end(self, now: float, count: int) -> None:
+        for (submitted_at, started_at), n in _take(self._running, count):
+            self._ended.append((submitted_at, max(now - started_at, SHORTEST_S), n))
+
+
+def _take(
+    lots: deque[tuple[tuple[float, ...], int]], count: int
+) -> Iterator[tuple[tuple[float, ...], int]]:
+    while count:
+        times, size = lots.popleft()
+        if size > count:
+            lots.appendleft((times, size - count))
+        yield times, min(size, count)
+        count -= min(size, count)
+
+
+def _explain(
+    used: Amounts, before: Counter[Shape], placed: list[Shape], known: list[Shape]
+) -> Counter[Shape]:
+    """The requests on a node: those that it had, with as few changes as account for `used`."""
+    held, rest = before.copy(), Counter(dict(used))
+
+    def change(shape: Shape, count: int) -> None:
+        held[shape] += count
+        rest.subtract({name: amount * count for name, amount in shape.resources})
+
+    for shape, count in before.items():
+        rest.subtract({name: amount * count for name, amount in shape.resources})
+    for shape in before:
+        if -before[shape] <= (count := _exactly(rest, shape)) < 0:
+            change(shape, count)
+    while over := -rest:
+        change(max(+held, key=lambda shape: _relief(shape, over)), -1)
+    for shape in (*placed, *known):
+        if (count := _exactly(rest, shape)) > 0:
+            change(shape, count)
+    for shape in sorted(placed, key=lambda shape: shape.resources, reverse=True):
+        change(shape, min(rest[name] // amount for name, amount in shape.resources))
+    if rest[GPU] > UNIT and rest[GPU] % UNIT:  # no single request can ask for that
+        change(Shape(((GPU, rest[GPU] % UNIT),)), 1)
+    if +rest:
+        change(Shape(tuple(sorted((+rest).items()))), 1)
+    return +held
+
+
+def _exactly(rest: Counter[str], shape: Shape) -> int:
+    """How many copies of the shape come to just `rest`, or 0 if none do."""
+    name, amount = shape.resources[0]
+    count = rest[name] // amount
+    fits = count and {k: n for k, n in rest.items() if n} == {
+        k: n * count for k, n in shape.resources
+    }
+    return count if fits else 0
+
+
+def _relief(shape: Shape, over: Counter[str]) -> tuple[float, int]:
+    """How much of the excess one copy accounts for. Of equals, the smaller is the likelier."""
+    share = sum(min(1, amount / over[name]) for name, amount in shape.resources if name in over)
+    return share, -sum(amount for _, amount in shape.resources)
