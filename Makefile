@@ -5,7 +5,7 @@ OLDEST_RAY := 2.46.0
 ISOLATE := $(shell scripts/isolated true >/dev/null 2>&1 && echo scripts/isolated)
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: install demo test test-slow test-oldest-ray test-install lint pin
+.PHONY: install demo test test-slow test-oldest-ray test-install chaos lint pin
 
 install: .venv/installed
 
@@ -34,6 +34,9 @@ test-oldest-ray: .venv-oldest/installed
 
 test-install: install
 	ISOLATE=$(abspath $(ISOLATE)) scripts/check-install
+
+chaos: install
+	$(BIN)/python benchmarks/chaos.py
 
 lint: install
 	$(BIN)/ruff check .

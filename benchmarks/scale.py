@@ -1,6 +1,6 @@
 """The controller on large clusters, and the simulator over long spans.
 
-    .venv/bin/python benchmarks/scale.py
+    .venv/bin/python benchmarks/scale.py [pass] [large] [day] [month]
 
 A pass here is all of it: parsing Ray's reply, deciding, committing to SQLite and publishing.
 """
@@ -8,8 +8,10 @@ A pass here is all of it: parsing Ray's reply, deciding, committing to SQLite an
 import multiprocessing
 import resource
 import statistics
+import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -163,10 +165,41 @@ def day():
     )
 
 
+def month():
+    """A burst of 30 shapes every ten minutes, which soon fills both the events and the history."""
+    random, kinds = Random(0), cases.shapes(30, Random(0))
+    rows = [
+        Submission(at_s, random.uniform(20, 200), Shape(amounts(kind["resources"])))
+        for at_s in range(0, 30 * traces.DAY, 600)
+        for kind in kinds
+    ]
+    types = {name: kind for name, kind in cases.catalogue().items() if name == "gpu8x192-0"}
+    world = replay_of(traces.config_of(types), tuple(rows), Conditions(), seed=0).world
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
+        world.store = SqliteStore(Path(directory) / "state.db")
+        world.crash(down_s=0)  # the next controller takes the new store
+        sizes = []
+        for _ in range(6):
+            world.run(5 * traces.DAY)
+            sizes.append(sum(file.stat().st_size for file in Path(directory).iterdir()) / 2**20)
+    print(
+        f"The store over a month of {len(world.cloud.history):,} launches, every five days: "
+        f"{', '.join(f'{size:.1f}' for size in sizes)} MiB"
+    )
+
+
+PARTS = {
+    "pass": partial(passes, 2_000, 100_000),
+    "large": partial(passes, 20_000, 100_000),
+    "day": day,
+    "month": month,
+}
+
+
 def main():
-    for work, arguments in ((passes, (2_000, 100_000)), (passes, (20_000, 100_000)), (day, ())):
+    for name in sys.argv[1:] or PARTS:
         # A process for each, so that the peaks of memory are their own.
-        process = multiprocessing.get_context("spawn").Process(target=work, args=arguments)
+        process = multiprocessing.get_context("spawn").Process(target=PARTS[name])
         process.start()
         process.join()
 

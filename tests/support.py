@@ -6,7 +6,7 @@ from pathlib import Path
 
 from raytide.config.load import parse_config
 from raytide.model.demand import Constraint, Demand, Group, Layout, Shape, Strategy, merged
-from raytide.model.resources import amounts
+from raytide.model.resources import UNIT, amounts
 from raytide.planning.problem import Offer, Problem
 from raytide.sim.cloud import Weather
 from raytide.sim.world import World
@@ -96,3 +96,24 @@ def offers(types):
     return tuple(
         Offer(t, t.max_workers, t.min_workers) for t in config(types).worker_types.values()
     )
+
+
+def reasons(w):
+    return Counter(node.reason.code for node in w.status.nodes)
+
+
+def price(w):
+    return sum(machine.node_type.price_per_hour for machine in w.cloud.machines.values())
+
+
+def lowest(w, measure):
+    """A list that will hold the lowest value of `measure` after any step from now on."""
+    found = [measure()]
+    w.after_step = lambda: found.__setitem__(0, min(found[0], measure()))
+    return found
+
+
+def joined(w, resource):
+    """How much of the resource Ray has on nodes that take work."""
+    nodes = w.ray.scheduler.nodes.values()
+    return sum(node.total.get(resource, 0) for node in nodes if node.open) / UNIT

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 from raytide import LaunchResult, Outcome
@@ -24,6 +25,11 @@ class Switched(ProcessProvider):
         results = super().launch(request)
         self._hang_if_told(switches, "after")
         return results
+
+    def list(self):
+        notices = Path(os.environ["TEST_SWITCHES"]).glob("preempt-*")
+        at = {file.name.removeprefix("preempt-"): file.stat().st_mtime + 600 for file in notices}
+        return [replace(machine, preempt_at=at.get(machine.id)) for machine in super().list()]
 
     def _hang_if_told(self, switches, moment):
         if (switches / f"hang-{moment}").exists():

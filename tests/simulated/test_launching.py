@@ -177,6 +177,17 @@ def test_one_machine_that_cannot_be_ended_does_not_keep_the_others():
     assert states(w) == {"busy": 1}
 
 
+def test_a_machine_that_ignores_its_termination_is_told_again_and_holds_up_no_other_type():
+    w = world({"a": kind(A=1), "b": kind(B=1)})
+    orders = []
+    w.cloud.terminate = orders.append
+    w.ray.submit(shape(A=1), duration_s=1)
+    w.run(300)
+    run_until_placed(w, w.ray.submit(shape(B=1)), 35)
+    assert orders[:3] == [["i-1"]] * 3
+    assert "still listed" in w.status.nodes[0].reason.text
+
+
 @pytest.mark.parametrize("lag_s", [0, 55])
 def test_a_held_up_cancellation_does_not_kill_work_that_arrived_meanwhile(lag_s):
     w = world(CPU4, {"fault": fail("terminate", Fault.ERROR), "listing_lag_s": lag_s})

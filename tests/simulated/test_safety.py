@@ -188,6 +188,30 @@ def test_workers_are_replaced_after_a_head_restart():
     assert w.ray.last_report.head_id == w.ray.head_id
 
 
+def test_workers_are_kept_by_a_head_that_restarts_with_its_state():
+    w = world(CPU4)
+    run_until_placed(w, w.ray.submit(shape(CPU=4), 3))
+    w.ray.reachable = False
+    w.run(40)
+    w.ray.restart_head(keeps_state=True)
+    w.ray.reachable = True
+    run_until_placed(w, w.ray.submit(shape(CPU=4)), 40)
+    assert ever_launched(w) == machines(w) == {"cpu4": 4}
+    assert w.store.state.ledger.meters["head"].peak_nodes == 1
+    assert w.ray.scheduler.restarted_tasks == 0
+
+
+def test_exactly_the_drained_machines_are_ended_though_listings_are_stale():
+    w = world(CPU4, {"listing_lag_s": 9})
+    tasks = w.ray.submit(shape(CPU=4), 10)
+    run_until_placed(w, tasks)
+    staying = {task.node for task in tasks[3:]}
+    w.ray.finish(tasks[:3])
+    w.run(300)
+    assert {machine.node for machine in w.cloud.machines.values()} == staying
+    assert ever_launched(w) == {"cpu4": 10}
+
+
 def test_a_node_whose_raylet_came_back_after_its_drain_is_not_deleted():
     w = world(CPU4)
     w.ray.submit(shape(CPU=4), duration_s=1)

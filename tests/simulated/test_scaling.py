@@ -11,6 +11,7 @@ from tests.support import (
     ever_launched,
     kind,
     machines,
+    reasons,
     run_until_placed,
     shape,
     states,
@@ -209,6 +210,32 @@ def test_a_refused_drain_returns_the_node_to_service():
     w.ray.refuses_drains = set()
     w.run(70)
     assert not machines(w)
+
+
+def test_each_worker_that_outlasts_the_work_says_what_holds_it():
+    w = world({"gpu1": kind(GPU=1, most=4)}, idle_timeout_minutes=2)
+    tasks = w.ray.submit(shape(GPU=1), 4)
+    run_until_placed(w, tasks)
+    w.ray.refuses_drains = {tasks[0].node.instance_id}  # as a stored object would make it
+    w.ray.finish(tasks[:3])
+    w.run(200)
+    assert machines(w) == {"gpu1": 2}
+    assert reasons(w) == {"drain_refused": 1, "busy": 1}
+    assert "Ray refused to drain it: the node" in events(w, "keep")[0].message
+    w.ray.refuses_drains = set()
+    w.ray.finish(tasks)
+    w.run(200)
+    assert not machines(w)
+
+
+def test_a_huge_order_is_claimed_over_several_passes_and_bought_once():
+    w = world({"one": kind(CPU=1, most=500)})
+    w.tuning = replace(w.tuning, max_new_claims=40)
+    w.configure(w.config)
+    sizes = set()
+    w.after_step = lambda: sizes.add(len(w.store.state.claims))
+    run_until_placed(w, w.ray.submit(shape(CPU=1), 100))
+    assert sizes == {0, 40, 80, 100}
 
 
 def test_ray_hears_of_pending_and_failed_nodes_and_of_what_can_never_fit():

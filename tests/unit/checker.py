@@ -47,6 +47,8 @@ def check(problem, solution):
         t = offers[purchase.node_type].node_type
         nodes += [(t.amounts, t.amounts, t.ray_labels, (), purchase.shares)] * purchase.count
     assert len(nodes) <= problem.room
+    price = sum(offers[p.node_type].node_type.price_per_hour * p.count for p in solution.purchases)
+    assert price <= problem.price_room + 1e-9
     for name, offer in offers.items():
         count = sum(p.count for p in solution.purchases if p.node_type == name)
         assert count <= offer.room
@@ -65,7 +67,7 @@ def check(problem, solution):
         ]
 
     for free, total, labels, _, shares in nodes:
-        assert fits(requests(shares, "work", "group"), free, labels)
+        assert fits(requests(shares, "work", "group", "spare"), free, labels)
         assert fits(requests(shares, "floor"), total, labels)
     for group in problem.groups:
         homes = [

@@ -1,6 +1,7 @@
 import pytest
 
 from raytide import ConfigError, load_config
+from raytide.model.policy import Policy, Portion
 from tests.support import ROOT
 
 GOOD = """\
@@ -45,6 +46,23 @@ def test_reads_types_limits_and_defaults(load):
     assert (config.name, config.max_workers, config.upscaling_speed) == ("demo", 6, None)
     assert (small.resources, small.price_per_hour, small.max_workers) == ({"CPU": 2}, 0.1, 4)
     assert (small.min_workers, small.idle_timeout_s, small.price_is_estimate) == (0, 300, False)
+
+
+def test_reads_the_policy(load):
+    text = edit("{CPU: 2}", "{CPU: 2, memory: 4GiB}") + (
+        "    min_workers: 3\npolicy: {max_price_per_hour: 0.3, max_total_cost: 100, "
+        "on_max_total_cost: Tear-Down, spare: {cpu: 20 %, memory: 2GiB}, max_disruption: 2, "
+        "idle_cluster_timeout_minutes: 60}"
+    )
+    assert load(text).policy == Policy(
+        max_price_per_hour=0.3,
+        max_total_cost=100,
+        on_max_total_cost="tear_down",
+        spare=(("CPU", Portion(20, is_percent=True)), ("memory", Portion(2**31))),
+        max_disruption=Portion(2),
+        idle_cluster_timeout_s=3600,
+    )
+    assert load(GOOD + "policy: {spare: 20%}").policy.spare == (("CPU", Portion(20, True)),)
 
 
 def test_the_example_is_valid():
@@ -107,6 +125,19 @@ def test_reads_a_file_as_people_save_it(load, content):
         (GOOD + "metadata: 2026-13-45\n", ":11: this value cannot be read"),
         (GOOD + 'metadata: "C:\\Ubeadface"\n', ":11: this value cannot be read"),
         (GOOD + 'metadata: !!int ""\n', ":11: this value cannot be read"),
+        (GOOD + "policy: {spare: 4}\n", ":11: `policy.spare` must name resources"),
+        (GOOD + "policy:\n  spare: {GPU: 1}\n", ":12: no worker type has `GPU`"),
+        (GOOD + "policy: {spare: {CPU: -1}}\n", ":11: .*CPU` must be a whole number, or a perc"),
+        (GOOD + "policy: {spare: {CPU: 2000000}}\n", ":11: .*at most 1,000,000"),
+        (GOOD + "policy: {max_disruption: 0.1}\n", ":11: .*or a percentage such as 10%"),
+        (GOOD + "policy: {max_disruption: 200%}\n", ":11: .*must be at most 100%"),
+        (GOOD + "policy: {max_total_cost: $5}\n", ":11: .*no unit, currency or comma"),
+        (GOOD + "policy: {on_max_total_cost: tear down}\n", ":11: .*without `max_total_cost`"),
+        (GOOD + "policy: {idle_cluster_timeout_minutes: 0}\n", ":11: .*must be more than 0"),
+        (
+            GOOD + "    min_workers: 3\npolicy: {max_price_per_hour: 0.29}\n",
+            r":12: the head and the types' min_workers cost \$0.30/h",
+        ),
         (edit("{CPU: 2}", "{memory: 1.2.3G}"), ":8: .*a size such as 8GiB"),
         (edit("{CPU: 2}", "{memory: 8}"), ":8: .*is in bytes.*8GiB"),
         (edit("  small:", "\xa0\xa0small:"), ":7: .*non-breaking space"),

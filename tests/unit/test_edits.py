@@ -33,6 +33,7 @@ def test_an_edit_applies_once_the_file_holds_still(save):
         (edit(": 6", ": -6"), "mine.yaml:3:"),
         (edit("name: demo", "name: other"), "mine.yaml:1: `cluster_name` cannot change"),
         (edit("process", "process, port: 7000"), "mine.yaml:2: `provider` cannot change"),
+        (GOOD + "  small: {}\n", "mine.yaml:11: `small` is already set on line 7"),
         (None, "No such file"),
     ],
 )

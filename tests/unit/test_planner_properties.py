@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from raytide.model.config import NodeType
-from raytide.model.demand import Strategy, merged
+from raytide.model.demand import Purpose, Share, Strategy, merged
 from raytide.model.policy import GpuNodes
 from raytide.model.resources import amounts, is_accelerated
 from raytide.planning.problem import Offer, Problem, Supply
@@ -101,6 +101,16 @@ def test_every_plan_is_valid_and_accounts_for_every_request(seed):
     assert served == placed
     assert explained == {d.shape: d.count for d in problem.demands}
     assert solve(problem) == solution
+
+
+@seeded
+def test_a_price_cap_is_kept_and_spare_capacity_takes_nothing_from_work(seed):
+    random = Random(seed)
+    capped = replace(some_problem(seed), price_room=random.uniform(0, 8))
+    spare = replace(capped, headroom=(Share(Purpose.SPARE, demand(random.randint(1, 30), CPU=1)),))
+    solutions = [solve(capped), solve(spare)]
+    assert not any(solution.fallback for solution in solutions)
+    assert check(spare, solutions[1]).total() >= check(capped, solutions[0]).total()
 
 
 @seeded

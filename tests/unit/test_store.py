@@ -10,6 +10,7 @@ from raytide import ClusterError
 from raytide.model.plan import Event, EventKind
 from raytide.model.snapshot import State
 from raytide.sim.cloud import Fault
+from raytide.sim.recording import trace_of
 from raytide.store import MAX_EVENTS
 from raytide.store.sqlite import SqliteStore, open_for_control
 from tests.support import kind, shape, world
@@ -51,6 +52,19 @@ def test_a_store_in_format_1_opens_whole(tmp_path):
     status, ledger = store.report()
     assert (len(status.nodes), ledger.price_per_hour) == (4, 2.0)
     assert store.events()[0][1].kind == "launch"
+    assert store.history() == []
+
+
+def test_a_store_in_format_2_opens_whole(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "s.db")) as db:
+        db.executescript((Path(__file__).parent / "data/store-format-2.sql").read_text())
+    store = SqliteStore(tmp_path / "s.db")
+    state = store.load()
+    assert state.notices == {"budget near": 0.06}
+    assert sorted(claim.stands_in_for for claim in state.claims.values())[-1] == "spot"
+    assert any(claim.preempt_at for claim in state.claims.values())
+    assert store.report()[0].max_total_cost == 0.06
+    assert [row.shape for row in trace_of(store.history(), state.ledger.as_of)] == [shape(CPU=3)]
 
 
 def test_a_quiet_cluster_writes_nothing(tmp_path):

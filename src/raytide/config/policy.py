@@ -107,3 +107,5 @@ def _check_spare(document: Document, spare: Mapping[str, Portion], offered: set[
             raise document.error(location, f"no worker type has `{name}` to keep spare. {hint}")
         if name in BYTE_RESOURCES and not portion.is_percent and 0 < portion.value < 2**20:
             raise document.error(location, f"spare `{name}` is in bytes. Give it a unit: 8GiB.")
+        if name not in BYTE_RESOURCES and portion.value > MAX_COUNT:
+            raise document.error(location, f"spare `{name}` must be at most {MAX_COUNT:,}.")

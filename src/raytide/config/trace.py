@@ -31,6 +31,7 @@ ALIASES = {
 BYTE_UNITS = ("bytes", "kb", "kib", "mb", "mib", "gb", "gib", "tb", "tib")
 UNITS = {"submit": tuple(SECONDS), "duration": tuple(SECONDS), "memory": BYTE_UNITS}
 NUMERIC = ("submit", "duration", "count", "cpu", "gpu", "memory")
+SERIAL_DATE = re.compile(r"[45]\d{4}([.,]\d+)?")  # days since 1900
 # Each spelling of a heading, with its column and the unit that it gives to bare numbers.
 HEADINGS = {
     f"{name}{unit}".replace("_", ""): (column, unit)
@@ -94,6 +95,17 @@ class _Reader:
         numeric = NUMERIC[1:] if self._dates else NUMERIC
         self._numbers = Numbers({row[c] for row in rows for c in numeric}, sheet.separator)
         self._shapes: dict[tuple[str, ...], Shape] = {}
+        days = {cell[:5] for cell in times if SERIAL_DATE.fullmatch(cell)}
+        unclear = len(set(times)) > 1 and all(map(SERIAL_DATE.fullmatch, times))
+        if (
+            unclear
+            and not self._units["submit"]
+            and int(max(days)) - int(min(days)) <= MAX_SPAN_DAYS
+        ):
+            raise ValueError(
+                "`submit` could be seconds, or a spreadsheet's dates as numbers. "
+                "Head the column submit_s or submit_days."
+            )
 
     def read(self, cells: list[str]) -> Submission:
         if any(cells[self._width :]):

@@ -128,4 +128,6 @@ def _view(draft: Draft, claim: Claim) -> NodeView:
     batch = draft.batches.get(claim.batch) if claim.phase is Phase.LAUNCHING else None
     if error := batch.error if batch else claim.error:
         reason = replace(reason, text=f"{reason.text}; retrying after: {error}")
+    elif claim.released and claim.attempts > 1:
+        reason = replace(reason, text=f"{reason.text}; still listed after {claim.attempts} orders")
     return NodeView(claim, claim.phase.value, reason)

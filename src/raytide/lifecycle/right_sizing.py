@@ -12,7 +12,7 @@ from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.drift import disruptions_allowed
 from raytide.lifecycle.replicas import Unit
 from raytide.lifecycle.scale_down import ScaleDown
-from raytide.lifecycle.scale_up import open_claims
+from raytide.lifecycle.scale_up import MIN_SAVING, open_claims
 from raytide.lifecycle.situation import Situation, serving
 from raytide.model.claims import JOINED, PENDING, Claim, Phase
 from raytide.model.demand import Purpose, Share
@@ -21,8 +21,6 @@ from raytide.model.reasons import Reason, Why
 from raytide.model.text import money, plural
 from raytide.planning.problem import Planner, Problem, Purchase, Solution
 
-# A swap is billed twice while the new worker boots, so it has to be worth that.
-MIN_SAVING = 0.1
 LOOK_EVERY_S = 60.0
 STANDING_PURPOSES = (Purpose.FLOOR, Purpose.SPARE)
 SERVED = (Why.BEING_PLACED, Why.ON_ITS_WAY)

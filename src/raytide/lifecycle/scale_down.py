@@ -68,7 +68,7 @@ class ScaleDown:
         price = squeeze.price - sum(claim.price_per_hour for claim in leaving)
         units = self.least_missed_first(self.units)
         for unit in sorted(units, key=lambda unit: any(claim.id in needed for claim in unit)):
-            stays = self._at_minimum(unit) or any(claim.id in spared for claim in unit)
+            stays = self.at_minimum(unit) or any(claim.id in spared for claim in unit)
             helps = places > 0 or (price > 0 and unit[0].price_per_hour > 0)
             if helps and not stays and self.remove(unit, MAKING_ROOM):
                 places -= len(unit)
@@ -90,7 +90,7 @@ class ScaleDown:
         cancelling = set()
         for unit in self.least_missed_first(spare):
             name = unit[0].node_type
-            if self._at_minimum(unit):
+            if self.at_minimum(unit):
                 self._keep(unit, minimum_reason(self._draft.config.worker_types[name]))
             elif any(claim.phase in PENDING for claim in unit):
                 if not self._cancel(unit):
@@ -177,7 +177,7 @@ class ScaleDown:
             self._draft.look_again()
         return idle_s >= self._draft.tuning.settle_s
 
-    def _at_minimum(self, unit: Unit) -> bool:
+    def at_minimum(self, unit: Unit) -> bool:
         node_type = self._draft.config.worker_types[unit[0].node_type]
         # What is left of a replica after a refused drain is not worth keeping.
         whole = len(unit) == node_type.hosts

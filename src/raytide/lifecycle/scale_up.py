@@ -7,11 +7,13 @@ from functools import lru_cache
 from raytide.lifecycle.draft import Draft
 from raytide.model.claims import Claim, Phase
 from raytide.model.config import NodeType
-from raytide.model.demand import Purpose, Share
+from raytide.model.demand import Purpose, Share, selects
 from raytide.model.reasons import Reason, Why
+from raytide.model.resources import amount_of
 from raytide.planning.problem import Purchase
 
 SHARES_SHOWN = 3
+MIN_SAVING = 0.1  # exchanging a worker costs a boot, so it has to be worth that
 REPLICA = Reason(Why.REPLICA, "for the other hosts of its replica")
 
 
@@ -22,6 +24,7 @@ def open_claims(
     for purchase in purchases:
         node_type = draft.config.worker_types[purchase.node_type]
         reason = why or reason_to_launch(node_type, purchase.shares)
+        preferred = _preferred(draft, node_type, purchase.shares)
         # The rest of a huge order is left to the next passes, but no group or replica is cut.
         whole = node_type.hosts > 1 or any(share.group for share in purchase.shares)
         allowed = draft.tuning.max_new_claims - len(ids)
@@ -39,11 +42,29 @@ def open_claims(
                 price_per_hour=node_type.price_per_hour,
                 fingerprint=node_type.fingerprint,
                 shares=purchase.shares,
+                stands_in_for=preferred,
                 replica=replicas.get(node_type.name, ""),
             )
             draft.claims[claim.id] = claim
             ids.append(claim.id)
     return tuple(ids)
+
+
+def _preferred(draft: Draft, bought: NodeType, shares: tuple[Share, ...]) -> str:
+    """The cheapest of the failing types that would have done as well, for much less."""
+
+    def would_do(other: NodeType) -> bool:
+        labels = dict(other.ray_labels)
+        return (
+            other.price_per_hour < bought.price_per_hour * (1 - MIN_SAVING)
+            and other.hosts == bought.hosts
+            and all(amount_of(other.amounts, name) >= n for name, n in bought.amounts)
+            and all(selects(share.demand.shape.selectors[0], labels) for share in shares)
+        )
+
+    failing = [t for t in draft.config.worker_types.values() if t.name in draft.backoffs]
+    options = [(t.price_per_hour, t.name) for t in failing if shares and would_do(t)]
+    return min(options)[1] if options else ""
 
 
 def _slug(name: str) -> str:

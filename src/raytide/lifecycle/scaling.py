@@ -13,6 +13,7 @@ from raytide.lifecycle.scale_down import ScaleDown
 from raytide.lifecycle.scale_up import open_claims, reason_for
 from raytide.lifecycle.settling import hopeful_free, remember_free
 from raytide.lifecycle.situation import Situation, situation
+from raytide.lifecycle.stand_ins import release_stand_ins
 from raytide.model.claims import Claim
 from raytide.model.plan import Waiting
 from raytide.model.ray import RayState
@@ -75,6 +76,7 @@ def _release(
         pairs = zip(present.members, squeeze.spared, strict=True)
         spared = {claim.id for claims, count in pairs for claim in claims[:count]}
         down.make_room(squeeze, needed, spared)
+    release_stand_ins(draft, down, needed)
     down.release_unneeded(needed, at_once=solution.crowded)
 
 

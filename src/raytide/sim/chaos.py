@@ -140,7 +140,7 @@ class Chaos:
         return "the controller is killed" + ", and its store is lost" * loses_store
 
     def _trip(self, point: str) -> None:
-        if self._fuse < 0 and point == "before a commit" and self._random.random() < 0.06:
+        if self._fuse < 0 and point == "before a commit" and self._random.random() < 0.12:
             self._fuse = self._random.randrange(5)
         self._fuse -= 1
         if self._fuse == -1:

@@ -14,19 +14,22 @@ from raytide.model.resources import CPU, GPU, UNIT, Amounts
 from raytide.model.trace import Submission, Trace
 
 ONE_CPU = Shape(((CPU, UNIT),))  # what a task asks for by default
+OVERLAP_S = 3.0
 SHORTEST_S = 1.0  # for work that began and ended between two samples
 
 
 def trace_of(history: Iterable[Sample], until: float) -> Trace:
     samples = list(dropwhile(lambda sample: not sample.whole, history))
-    seen = Counter(demand.shape for sample in samples for demand in sample.waiting)
-    known = [*(shape for shape, _ in seen.most_common()), ONE_CPU]
+    # The shapes that ever waited, those that did so most lately last.
+    known = dict.fromkeys([*(d.shape for s in reversed(samples) for d in s.waiting), ONE_CPU])
     nodes: dict[str, Counter[Shape]] = {}
     flows: dict[Shape, _Flow] = {}
     for sample in samples:
         waiting = dict.fromkeys(flows, 0) if sample.whole else {}
         waiting |= {demand.shape: demand.count for demand in sample.waiting}
         placed = [s for s, n in waiting.items() if s in flows and n < flows[s].waiting]
+        for demand in sample.waiting:
+            known[demand.shape] = known.pop(demand.shape)
         running = Counter[Shape]()
         for node, used in {
             **dict.fromkeys(nodes if sample.whole else (), ()),
@@ -53,22 +56,37 @@ class _Flow:
 
     def __init__(self) -> None:
         self.waiting, self.first_at = 0, float("inf")
+        self._doubted, self._doubted_at = 0, 0.0
         self._queued = deque[tuple[tuple[float, ...], int]]()  # when each lot was submitted
         self._running = deque[tuple[tuple[float, ...], int]]()  # and when it started
         self._ended: list[tuple[float, float, int]] = []
 
     def advance(self, now: float, more_running: int, waiting: int) -> None:
+        self._settle(now)
+        fewer_waiting = self.waiting - self._doubted - waiting
         # Under a backlog, use stays level while tasks turn over; only the queue shows it.
-        started = max(more_running, self.waiting - waiting, 0)
-        if submitted := waiting - self.waiting + started:
-            self._queued.append(((now,), submitted))
-            self.first_at = min(self.first_at, now)
+        started = max(more_running, fewer_waiting, 0)
+        # For a moment, what has just started can also show as waiting.
+        unexplained = more_running - max(fewer_waiting, 0)
+        self._doubted = max(0, min(unexplained, started - fewer_waiting, waiting))
+        self._doubted_at, self.waiting = now, waiting
+        self._submit(now, started - fewer_waiting - self._doubted)
         self._running += [((*times, now), count) for times, count in _take(self._queued, started)]
         self._end(now, started - more_running)
-        self.waiting = waiting
+
+    def _settle(self, now: float) -> None:
+        if now - self._doubted_at > OVERLAP_S:  # they still wait, so they were new after all
+            self._submit(self._doubted_at, self._doubted)
+            self._doubted = 0
+
+    def _submit(self, at: float, count: int) -> None:
+        if count:
+            self._queued.append(((at,), count))
+            self.first_at = min(self.first_at, at)
 
     def close(self, until: float) -> list[tuple[float, float, int]]:
         """What still runs is cut off. What still waits is taken to be like the rest."""
+        self._settle(until)
         self._end(until, sum(count for _, count in self._running))
         total = sum(count for _, _, count in self._ended)
         mean_s = sum(s * count for _, s, count in self._ended) / total if total else 0.0
@@ -93,7 +111,7 @@ def _take(
 
 
 def _explain(
-    used: Amounts, before: Counter[Shape], placed: list[Shape], known: list[Shape]
+    used: Amounts, before: Counter[Shape], placed: list[Shape], known: dict[Shape, None]
 ) -> Counter[Shape]:
     """The requests on a node: those that it had, with as few changes as account for `used`."""
     held, rest = before.copy(), Counter(dict(used))
@@ -109,7 +127,7 @@ def _explain(
             change(shape, count)
     while over := -rest:
         change(max(+held, key=lambda shape: _relief(shape, over)), -1)
-    for shape in (*placed, *known):
+    for shape in (*placed, *reversed(known)):
         if (count := _exactly(rest, shape)) > 0:
             change(shape, count)
     for shape in sorted(placed, key=lambda shape: shape.resources, reverse=True):

@@ -34,7 +34,7 @@ def summary(result: Json) -> list[list[str]]:
         return "about " * bool(config["estimated_prices"]) + money(cost) + change
 
     def wait(key: str) -> Callable[[Json], str]:
-        return lambda c: "-" if c["wait_s"][key] is None else duration(c["wait_s"][key])
+        return lambda c: "-" if c["wait_s"][key] is None else f"{c['wait_s'][key]:,.0f} s"
 
     def use(name: str) -> Callable[[Json], str]:
         return lambda c: f"{c['utilisation'][name]:.0%}" if name in c["utilisation"] else "-"
