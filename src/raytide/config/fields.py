@@ -129,6 +129,8 @@ _WORDS = {
     "float_parsing": "must be a plain number such as 0.25, with no unit, currency or comma.",
     "float_type": "must be a number.",
     "finite_number": "must be a finite number.",
+    "bool_parsing": "must be true or false.",
+    "bool_type": "must be true or false.",
     "string_type": "must be text. Put it in quotes.",
     "dict_type": "must be a mapping of `key: value` lines.",
     "model_type": "must be a mapping of `key: value` lines.",

@@ -67,6 +67,7 @@ class PolicySection(Section):
         BeforeValidator(_spare),
     ] = Field(default_factory=dict)
     max_disruption: Annotated[Portion, _portion(MAX_COUNT, 100)] = Policy().max_disruption
+    short_tasks_in_two_rounds: bool = True
     idle_cluster_timeout_minutes: Positive | None = None
 
 
@@ -87,6 +88,7 @@ def policy_of(
         on_max_total_cost=section.on_max_total_cost,
         spare=tuple((name, section.spare[name]) for name in sorted(offered & section.spare.keys())),
         max_disruption=section.max_disruption,
+        short_tasks_in_two_rounds=section.short_tasks_in_two_rounds,
         idle_cluster_timeout_s=minutes and minutes * 60,
     )
     least = head.price_per_hour + sum(t.min_workers * t.price_per_hour for t in workers.values())

@@ -9,6 +9,7 @@ from raytide.lifecycle.drift import replace_drifted
 from raytide.lifecycle.fragments import remember_doubts, without_fragments
 from raytide.lifecycle.idle_cluster import watch_idleness
 from raytide.lifecycle.right_sizing import RightSizing, Uses
+from raytide.lifecycle.rounds import TwoRounds
 from raytide.lifecycle.scale_down import ScaleDown
 from raytide.lifecycle.scale_up import open_claims, reason_for
 from raytide.lifecycle.settling import hopeful_free, remember_free
@@ -33,7 +34,7 @@ def scale(draft: Draft, ray: RayState, planner: Planner, may_remove: bool) -> Sc
     memory = remember_doubts(draft, ray, remember_free(draft, ray, draft.snapshot.memory))
     memory = watch_idleness(draft, ray, memory)
     right_sizing.drop_failed_swaps(draft)
-    down = ScaleDown(draft)
+    down, rounds = ScaleDown(draft), TwoRounds(draft, ray, memory.rounds)
     if may_remove:
         down.enforce_limits()
         replace_drifted(draft, down)
@@ -41,12 +42,13 @@ def scale(draft: Draft, ray: RayState, planner: Planner, may_remove: bool) -> Sc
     present = situation(draft, ray, without_fragments(memory, {}))
     try:
         solution = planner(present.problem)
-        purchases = solution.purchases
+        sure, purchases = present.problem, solution.purchases
         if purchases and memory.recently_free:
             # Keep nodes for all the demand that shows, but buy only for what is surely there.
-            hopeful = situation(draft, ray, without_fragments(memory, hopeful_free(memory)))
-            purchases = planner(hopeful.problem).purchases
+            sure = situation(draft, ray, without_fragments(memory, hopeful_free(memory))).problem
+            purchases = planner(sure).purchases
             draft.look_again()
+        purchases = rounds.purchases(sure, purchases, planner)
         uses = _uses(present, solution)
         idle = right_sizing.candidates(draft, down, uses) if may_remove else []
         if idle and not solution.purchases and draft.reached(memory.right_size_at):
@@ -60,10 +62,12 @@ def scale(draft: Draft, ray: RayState, planner: Planner, may_remove: bool) -> Sc
         draft.problems["planner"] = f"A simpler plan is in use, after {solution.fallback}."
     if may_remove:
         _release(draft, down, present, solution, uses)
-    open_claims(draft, purchases)
+    rounds.opened(open_claims(draft, purchases))
     placing = tuple(w.demand.shape for w in solution.waiting if w.reason.code is Why.BEING_PLACED)
-    memory = replace(memory, unneeded_since=down.unneeded_since, being_placed=placing)
-    return Scaling(memory, solution.waiting, tuple(down.drains))
+    memory = replace(
+        memory, unneeded_since=down.unneeded_since, being_placed=placing, rounds=rounds.memory
+    )
+    return Scaling(memory, tuple(map(rounds.explained, solution.waiting)), tuple(down.drains))
 
 
 def _release(

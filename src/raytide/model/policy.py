@@ -43,6 +43,7 @@ class Policy:
     on_max_total_cost: WhenSpent = WhenSpent.STOP_LAUNCHING
     spare: tuple[tuple[str, Portion], ...] = ()  # by resource; a percentage is of what is in use
     max_disruption: Portion = Portion(10, is_percent=True)
+    short_tasks_in_two_rounds: bool = True
     idle_cluster_timeout_s: float | None = None
 
     @property

@@ -38,6 +38,19 @@ class GpuDoubt:
 
 
 @dataclass(frozen=True, slots=True)
+class RunTime:
+    boots: float  # how long a shape's tasks kept their workers busy, in those workers' boot times
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Rounds:
+    watched: Mapping[str, int] = field(default_factory=dict)  # by claim: the rounds that it is for
+    run_times: tuple[tuple[Shape, RunTime], ...] = ()
+    first_halves: tuple[tuple[Shape, tuple[str, ...]], ...] = ()  # the claims of each
+
+
+@dataclass(frozen=True, slots=True)
 class Memory:
     """What one pass hands to the next. Losing it costs a little time and nothing else."""
 
@@ -47,6 +60,7 @@ class Memory:
     being_placed: tuple[Shape, ...] = ()  # what the last plan left to Ray
     gpu_doubts: Mapping[str, GpuDoubt] = field(default_factory=dict)  # by Ray node
     unneeded_since: Mapping[str, float] = field(default_factory=dict)
+    rounds: Rounds = field(default_factory=Rounds)
     right_size_at: float = 0.0
     unused_since: float | None = None  # of the whole cluster
     drivers_ever: int = 0

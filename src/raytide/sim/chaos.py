@@ -85,6 +85,7 @@ class Chaos:
             case 2:
                 ray.floor = random.choice([(), (Demand(SHAPES[0], count),)])
                 return f"the floor becomes {[str(demand) for demand in ray.floor]}"
+        count *= random.choice((1, 1, 1, 4))
         self._tasks += ray.submit(shape, count, seconds)
         return f"{Demand(shape, count)} is submitted"
 
@@ -217,12 +218,12 @@ def _some_file(random: Random) -> dict[str, Any]:
         "cluster_name": "chaos",
         "provider": {"type": "process"},
         "head_node_type": "head",
-        "max_workers": random.choice((4, 9, 9)),
+        "max_workers": random.choice((4, 9, 16)),
         "idle_timeout_minutes": 0.3,
         "policy": policy,
         "available_node_types": {
             "head": {"price_per_hour": 0.05},
-            "small": kind(0.1, random.choice((2, 5)), CPU=2) | {"min_workers": random.randrange(2)},
+            "small": kind(0.1, random.choice((2, 5, 12)), CPU=2) | {"min_workers": random.randrange(2)},
             "spot": kind(0.12, 2, CPU=8),
             "large": kind(0.35, 3, CPU=8),
             "gpu": kind(2.0, random.choice((2, 4)), CPU=4, GPU=2) | {"hosts_per_replica": 2},
