@@ -1,6 +1,6 @@
 """The controller on large clusters, and the simulator over long spans.
 
-    .venv/bin/python benchmarks/scale.py [pass] [large] [day] [month]
+    .venv/bin/python benchmarks/scale.py [pass] [policies] [large] [day] [month]
 
 A pass here is all of it: parsing Ray's reply, deciding, committing to SQLite and publishing.
 """
@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -23,6 +24,7 @@ from raytide.control.controller import Controller
 from raytide.model import provider as tags
 from raytide.model.demand import Shape
 from raytide.model.plan import EventKind
+from raytide.model.policy import Policy, Portion
 from raytide.model.provider import Machine
 from raytide.model.resources import amounts
 from raytide.model.trace import Submission
@@ -35,6 +37,7 @@ from raytide.store.sqlite import SqliteStore
 
 REPEATS = 5
 IDLE_SHARE = 0.1
+POLICIES = Policy(max_price_per_hour=20_000, max_total_cost=1e9, spare=(("CPU", Portion(500)),))
 
 
 class Cluster:
@@ -96,9 +99,9 @@ class Inline:
         done(work(), None)
 
 
-def time_pass(nodes, requests, directory):
+def time_pass(nodes, requests, policy, directory):
     """Seconds for a pass, on a controller that has been running with no demand."""
-    config = traces.config_of(cases.catalogue())
+    config = replace(traces.config_of(cases.catalogue()), policy=policy)
     cluster, now = Cluster(config, nodes), 1e9
     store = SqliteStore(Path(tempfile.mkdtemp(dir=directory)) / "state.db")
     controller = Controller(
@@ -129,20 +132,23 @@ def time_pass(nodes, requests, directory):
     assert [node.state in ("busy", "idle") for node in controller.status.nodes] == [True] * nodes
     cluster.change(requests)
     whole_s = one_pass()
-    assert sum(waiting.demand.count for waiting in controller.status.waiting) == requests
+    work = [waiting for waiting in controller.status.waiting if waiting.purpose == "work"]
+    assert sum(waiting.demand.count for waiting in work) == requests
     assert controller.state.batches
     assert not controller.status.problems
     store.close()
     return whole_s, quiet_s
 
 
-def passes(nodes, requests):
+def passes(nodes, requests, with_policies=False):
+    policy = POLICIES if with_policies else Policy()
     with tempfile.TemporaryDirectory() as directory:
-        times = [time_pass(nodes, requests, directory) for _ in range(REPEATS)]
+        times = [time_pass(nodes, requests, policy, directory) for _ in range(REPEATS)]
     whole_s, quiet_s = map(statistics.median, zip(*times, strict=True))
     peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(
-        f"{nodes:,} nodes: {whole_s * 1000:.0f} ms with {requests:,} requests, "
+        f"{nodes:,} nodes{' and policies' * with_policies}: "
+        f"{whole_s * 1000:.0f} ms with {requests:,} requests, "
         f"{quiet_s * 1000:.0f} ms when quiet, {peak_mb:.0f} MB at the peak",
         flush=True,
     )
@@ -190,6 +196,7 @@ def month():
 
 PARTS = {
     "pass": partial(passes, 2_000, 100_000),
+    "policies": partial(passes, 2_000, 100_000, with_policies=True),
     "large": partial(passes, 20_000, 100_000),
     "day": day,
     "month": month,

@@ -49,13 +49,15 @@ def config_of(types, spot=False):
 
 def read_pods(path, types):
     """`(created_s, deleted_s, shape)` for each pod that some type can hold, oldest first."""
-    pods = _made_up_pods() if path is None else _pods_in(path)
+    pods = list(_made_up_pods() if path is None else _pods_in(path))
     sizes = [dict(amounts(kind["resources"])) for kind in types.values()]
 
     def fits(shape):
         return any(all(size.get(r, 0) >= n for r, n in shape.resources) for size in sizes)
 
-    return sorted(pod for pod in pods if fits(pod[2]))
+    kept = sorted(pod for pod in pods if fits(pod[2]))
+    print(f"{len(pods) - len(kept)} of {len(pods):,} pods fit no type, and are left out")
+    return kept
 
 
 def _pods_in(path):

@@ -75,6 +75,15 @@ def test_a_lowered_cap_cancels_launches_and_never_takes_busy_work():
     assert w.ray.scheduler.restarted_tasks == 0
 
 
+def test_a_corrected_price_holds_for_the_workers_that_are_there():
+    w = world({"a": kind(0.1, CPU=1)}, policy={"max_price_per_hour": 5})
+    run_until_placed(w, w.ray.submit(shape(CPU=1), 4))
+    w.configure(config({"a": kind(1.0, CPU=1)}, policy={"max_price_per_hour": 5}))
+    w.ray.submit(shape(CPU=1), 4)
+    w.run(60)
+    assert (machines(w), w.store.state.ledger.price_per_hour) == ({"a": 5}, 5)
+
+
 def test_idle_workers_give_their_money_to_a_request_that_fits_none_of_them():
     types = {**CPU4, "gpu": kind(2.0, GPU=1)}
     w = world(types, idle_timeout_minutes=60, policy={"max_price_per_hour": 3})

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from raytide.control.controller import Controller
-from raytide.lifecycle import dispatch, machines, scale_down, situation
+from raytide.lifecycle import dispatch, drift, machines, scale_down, situation
 from raytide.model.claims import Phase
+from raytide.model.ledger import Ledger
 from raytide.model.policy import Policy
 from raytide.sim import world
 from raytide.sim.chaos import Chaos
@@ -76,6 +77,22 @@ def ignore_the_hourly_price(patch):
     patch.setattr(dispatch, "price_room", lambda *_: Policy().price_cap)
 
 
+def forget_to_bill(patch):
+    patch.setattr(Ledger, "billing", lambda self, *_: self)
+
+
+def tear_down_unasked(patch):
+    def watch(draft):
+        if draft.now > world.START + 120:
+            draft.shut_down("no reason")
+
+    patch.setattr("raytide.lifecycle.decide.watch_spending", watch)
+
+
+def replace_all_at_once(patch):
+    patch.setattr(drift, "disruptions_allowed", lambda _: 100)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("sabotage", "complaint"),
@@ -83,13 +100,23 @@ def ignore_the_hourly_price(patch):
         (launch_before_the_commit, "launched before its commit"),
         (repeat_under_a_new_token, "a claim has two machines"),
         (count_only_machines_that_have_joined, "max_workers"),
-        (trust_the_first_listing, "max_workers|max_price_per_hour"),
+        (trust_the_first_listing, "max_workers"),
         (terminate_without_a_drain, "ended without a drain"),
         (own_every_machine, "foreign"),
         (ignore_the_hourly_price, "max_price_per_hour"),
+        (forget_to_bill, "the ledger is short"),
+        (tear_down_unasked, "a teardown had no cause"),
+        (replace_all_at_once, "over max_disruption"),
     ],
 )
 def test_a_broken_rule_is_caught(monkeypatch, sabotage, complaint):
     sabotage(monkeypatch)
-    with pytest.raises(ViolationError, match=complaint):
-        [Chaos(seed).run() for seed in range(100)]
+    assert any(complaint in verdict(seed) for seed in range(200))
+
+
+def verdict(seed):
+    try:
+        Chaos(seed).run()
+    except ViolationError as violation:
+        return str(violation)
+    return ""

@@ -34,7 +34,7 @@ def test_the_cheap_type_is_preferred_again_once_it_is_back_and_no_work_is_moved(
 
 @pytest.mark.parametrize(("selector", "moves"), [((), True), (where(tier="safe"), False)])
 def test_a_stand_in_that_is_never_idle_for_long_still_gives_way(selector, moves):
-    types = {**OFFERINGS, "ondemand": kind(1.0, labels={"tier": "safe"}, CPU=4)}
+    types = {**OFFERINGS, "ondemand": kind(1.0, labels={"tier": "safe"}, CPU=8)}
     w = world(types, {"capacity": {"spot": 0}}, idle_timeout_minutes=5)
     for turn in range(20):
         if turn == 5:
@@ -62,8 +62,8 @@ def test_a_quota_refusal_moves_to_a_type_that_fits_under_it_and_shows():
     w.ray.submit(shape(CPU=4), 4)
     w.run(2)
     assert machines(w) == {"small": 2}
-    assert "over the quota of CPUs" in w.status.problems["type big"]
-    assert "over the quota" in w.status.waiting[-1].reason.text
+    assert "over a quota: too many CPUs" in w.status.problems["type big"]
+    assert "over a quota" in w.status.waiting[-1].reason.text
 
 
 @pytest.mark.parametrize("max_workers", [1, 10])
@@ -95,6 +95,16 @@ def test_a_notice_closes_the_node_and_its_replacement_is_ready_before_it_dies():
     assert task.node is w.cloud.history[1].node
     assert ever_launched(w) == {"spot": 1, "ondemand": 1}
     assert machines(w) == {"ondemand": 1}
+
+
+def test_a_large_node_is_replaced_early_by_small_ones_if_need_be():
+    w = world({"spot": kind(0.5, CPU=16), "ondemand": kind(0.4, CPU=4)})
+    run_until_placed(w, w.ray.submit(shape(CPU=1), 16))
+    w.cloud.weather.capacity["spot"] = 0
+    w.cloud.preempt(w.cloud.history[0])
+    w.run(200)
+    assert ever_launched(w) == {"spot": 1, "ondemand": 4}
+    assert max(machine.created_at for machine in w.cloud.history) < w.timeline.now - 180
 
 
 def test_a_replacement_has_the_same_labels_and_is_cancelled_if_the_work_ends_first():

@@ -1,5 +1,7 @@
 """Workers that are kept without work: spare capacity, and their replacement for drift or price."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.support import (
@@ -58,8 +60,24 @@ def test_spare_cpus_are_not_worth_a_gpu_node():
     assert "max_workers of cpu8" in w.status.waiting[0].reason.text
 
 
-def imaged(image, least=10):
-    return {"a": kind(CPU=1, least=least, most=20, also={"node_config": {"image": image}})}
+def test_spare_capacity_gives_up_a_quota_that_work_needs():
+    w = world({**CPU8, "gpu": kind(CPU=4, GPU=1)}, {"cpu_quota": 8}, policy={"spare": {"CPU": 8}})
+    w.run(100)
+    run_until_placed(w, w.ray.submit(shape(GPU=1)), 200)
+
+
+def test_a_worker_for_real_work_keeps_its_timeout_while_the_spare_gives_way():
+    types = {"cpu": kind(0.2, CPU=1), "gpu": kind(2.0, GPU=1)}
+    w = world(types, idle_timeout_minutes=10, policy={"spare": {"CPU": 1}, "max_price_per_hour": 3})
+    w.ray.submit(shape(GPU=1), 2)
+    for _ in range(10):
+        w.ray.submit(shape(CPU=1), duration_s=20)
+        w.run(150)
+    assert ever_launched(w) == {"gpu": 1, "cpu": 2}  # the first was the spare
+
+
+def imaged(image, least=10, most=20):
+    return {"a": kind(CPU=1, least=least, most=most, also={"node_config": {"image": image}})}
 
 
 def images(w):
@@ -67,12 +85,13 @@ def images(w):
 
 
 @pytest.mark.parametrize(("limit", "at_a_time"), [(None, 1), (3, 3), ("25%", 2)])
-def test_an_edit_shows_as_drift_and_replaces_idle_workers_within_the_limit(limit, at_a_time):
-    w = world(imaged("old"))
+@pytest.mark.parametrize("most", [10, 20])
+def test_an_edit_shows_as_drift_and_replaces_idle_workers_within_the_limit(limit, at_a_time, most):
+    w = world(imaged("old", most=most))
     w.run(40)
     tasks = w.ray.submit(shape(CPU=1), 4)
     fewest = lowest(w, lambda: joined(w, "CPU"))
-    w.configure(config(imaged("new"), policy={"max_disruption": limit}))
+    w.configure(config(imaged("new", most=most), policy={"max_disruption": limit}))
     w.run(1)
     assert sum(node.drifted for node in w.status.nodes) == 10
     w.run(600)
@@ -87,13 +106,18 @@ def test_an_edit_shows_as_drift_and_replaces_idle_workers_within_the_limit(limit
 
 
 @pytest.mark.parametrize("fault", ["rejected", "crashes_on_boot"])
-def test_an_edit_that_breaks_the_type_costs_one_worker_and_no_more(fault):
-    w = world(imaged("old"))
+@pytest.mark.parametrize(
+    ("least", "most", "left"), [(10, 10, 9), (10, 20, 10), (0, 10, 9), (0, 20, 10)]
+)
+def test_an_edit_that_breaks_the_type_costs_one_worker_at_most(fault, least, most, left):
+    w = world(imaged("old", least, most))
+    w.ray.submit(shape(CPU=1), 10, duration_s=1)
     w.run(40)
     setattr(w.cloud.weather, fault, {"a"})
-    w.configure(config(imaged("broken")))
-    w.run(7200)
-    assert images(w).count("old") == 9
+    w.tuning = replace(w.tuning, tick_s=60)
+    w.configure(config(imaged("broken", least, most), idle_timeout_minutes=600))
+    w.run(4000)
+    assert images(w).count("old") == left
     assert "once a can be launched again" in w.status.problems["drift"]
 
 
@@ -162,6 +186,23 @@ def test_work_that_arrives_during_a_swap_calls_it_off():
     w.run(600)
     assert machines(w) == {"huge": 1}
     assert task.node is w.cloud.history[0].node
+
+
+def test_a_swap_is_undone_if_ray_will_not_let_the_old_worker_go():
+    w = left_with_a_huge_worker()
+    w.ray.refuses_drains = {w.cloud.history[0].claim_id}
+    w.run(1800)
+    assert machines(w) == {"huge": 1}
+    assert ever_launched(w) == {"huge": 1, "small": 1}
+
+
+def test_leaving_first_is_not_repeated_through_a_shortage():
+    w = left_with_a_huge_worker(max_workers=1)
+    w.cloud.weather.capacity["small"] = 0
+    w.tuning = replace(w.tuning, tick_s=60)
+    w.configure(w.config)
+    w.run(2 * 3600)
+    assert ever_launched(w) == {"huge": 2}
 
 
 def test_a_successor_that_fails_to_start_leaves_the_old_worker_in_place():

@@ -37,6 +37,19 @@ def test_json_has_each_configs_bill_waits_and_unfinished_work(cli, files):
     assert "no type fits" in cold["unfinished"][0]["reason"]
 
 
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [("--preempt=10m", "preempted again and again"), ("--boot=20m", "did not join Ray within 15")],
+)
+def test_attempts_that_never_succeed_are_billed_and_explained(cli, files, tmp_path, option, cause):
+    (tmp_path / "t.csv").write_text("submit,duration,cpu\n0,5h,1")
+    (result,) = json.loads(cli("simulate", "cold.yaml", "--trace=t.csv", option, "--json").stdout)[
+        "configs"
+    ]
+    assert cause in result["unfinished"][0]["reason"]
+    assert result["total_cost"] > 50
+
+
 def test_the_report_is_one_file_in_which_names_stay_text(cli, files, tmp_path):
     assert "Tasks unfinished" in cli(*files, "--html", "r.html").stdout
     page = (tmp_path / "r.html").read_text()

@@ -36,6 +36,8 @@ def read(tmp_path):
         "\t0.5\t\t8 GiB\n3/14/2026 12:00 AM\t5400\t1\t4\t1\t",
         "submit;duration;count;cpu;gpu;memory\n01.02.2026 10:00;90;1200;0,5;;8GiB\n"
         "02.02.2026 10:00:30;5400;1;4;1;",
+        "submit,Duration (hh:mm:ss),count,cpu,gpu,ram\n"
+        "1 Feb 2026 10:00 GMT+1,0:01:30,1200,.5,,8Gi\n2 Feb 2026 11:00:30 GMT+2,1:30:00,1,4,1",
         "submit,duration,count,resources\n2026-02-01T10:00:00Z,90,1200,CPU=0.5; memory=8GiB\n"
         '2026-02-02T12:00:30+02:00,5400,1,"CPU=4, GPU=1"',
     ],
@@ -66,7 +68,12 @@ HEADER = "submit,duration,count,cpu,memory,group\n0,1,1,1,,\n\n"
         ("submit,duration,cpu\n01/02/2026,1,1\n03/04/2026,1,1", r"t.csv:2: .* day and month"),
         ("submit,duration,cpu\n46083.25,1,1\n46083.5,1,1", r"t.csv:1: .* submit_s or submit_days"),
         ("submit,duration,cpu\n2026-01-01T00:00Z,1,1\n2026-01-02,1,1", r"t.csv:3: .* time zone"),
-        ("submit,duraton,cpu\n0,1,1", r"t.csv:1: .* Did you mean `duration`"),
+        ("submit,duraton,cpu\n0,1,1", r"t.csv:1: .* `duration` is missing. Is it `duraton`"),
+        ('submit,duration,cpu,note\n0,1,1,"open\n1,1,1,\n2,1,1,', r"t.csv:2: not valid CSV"),
+        ("submit,duration,cpu\n26-03-01,1,1\n26-03-02,1,1", r"t.csv:2: .* day and year"),
+        ("submit,duration,cpu\n31-Dec 23:00,1,1\n1-Jan 01:00,1,1", r"t.csv:2: .* has no year"),
+        ("submit,duration,cpu\n23:50:00,1,1\n00:10:00,1,1", r"t.csv:3: .* pass midnight"),
+        ("submit_days,duration,cpu\n46083.25,0.04,1", r"t.csv:2: `duration` could be days"),
         ("submit,cpu\n0,1", r"t.csv:1: the column `duration` is missing"),
         ("submit,duration,cpu,CPUs\n0,1,1,1", r"t.csv:1: two columns are `cpu`"),
         ("submit,duration,cpu\n", r"t.csv:1: there is no task"),
@@ -80,8 +87,8 @@ def test_a_fault_is_named_with_its_line(read, text, message):
 
 
 def test_other_columns_are_ignored_with_a_warning(read):
-    (warning,) = read("name,submit,duration,cpu\nx,0,1,1").warnings
-    assert warning.endswith("t.csv:1: the column `name` is ignored.")
+    (warning,) = read("account,submit,duration,cpu\nx,0,1,1").warnings
+    assert warning.endswith("t.csv:1: the column `account` is ignored.")
 
 
 def test_what_is_written_reads_back_and_holds_no_formula(read):

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 from dateutil import parser
 
+NO_YEAR = datetime(1600, 1, 1)
 _SPACING = re.compile(r"(?<=\d)[ '\u2019_\xa0\u202f](?=\d{3})")
 _DIGITS = re.compile(r"[\d.,]+")
 _EITHER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
@@ -83,8 +84,16 @@ class Dates:
             return datetime.fromisoformat(cell)
         if (numeric := _NUMERIC_DATE.match(cell)) and self._day_first is None:
             raise ValueError(f"in `{numeric[0]}`, day and month could be either. Write YYYY-MM-DD.")
+        if numeric and numeric[2] == "-" and len(numeric[4]) == 2:
+            raise ValueError(f"in `{numeric[0]}`, day and year could be either. Write YYYY-MM-DD.")
+        text = re.sub(r"(GMT|UTC)(?=[+-]\d)", "", cell)  # or the library inverts the sign
         try:
             with warnings.catch_warnings(action="error"):  # an unknown zone is only a warning
-                return parser.parse(cell, dayfirst=bool(numeric and self._day_first))
+                moment = parser.parse(
+                    text, default=NO_YEAR, dayfirst=bool(numeric and self._day_first)
+                )
         except (ValueError, OverflowError, Warning):
             raise ValueError(f"`{cell[:40]}` is no date. Write it like 2026-03-01 14:05.") from None
+        if moment.year == NO_YEAR.year:
+            raise ValueError(f"`{cell[:40]}` has no year. Write it like 2026-03-01 14:05.")
+        return moment

@@ -34,9 +34,10 @@ def read_sheet(path: Path, is_header: Callable[[list[str]], bool], wanted: str) 
     except UnicodeDecodeError:
         raise ConfigError(f"{path}: not UTF-8 text. Save it as CSV UTF-8.") from None
     for separator in SEPARATORS:
-        rows = _rows(path, text, separator)
-        header = next((row for row in islice(rows, HEADER_WITHIN) if is_header(row[1])), None)
-        if header:
+        # Under the wrong separator quotes look misplaced, so the search forgives them.
+        top = islice(_rows(path, text, separator, strict=False), HEADER_WITHIN)
+        if header := next((row for row in top if is_header(row[1])), None):
+            rows = (row for row in _rows(path, text, separator, strict=True) if row[0] > header[0])
             body = list(islice((row for row in rows if row[1] != header[1]), MAX_ROWS + 1))
             if len(body) > MAX_ROWS:
                 raise ConfigError(f"{path}: more than the limit of {MAX_ROWS:,} rows.")
@@ -44,8 +45,10 @@ def read_sheet(path: Path, is_header: Callable[[list[str]], bool], wanted: str) 
     raise ConfigError(f"{path}: no header row was found. It needs {wanted}.")
 
 
-def _rows(path: Path, text: str, separator: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+def _rows(path: Path, text: str, separator: str, strict: bool) -> Iterator[Row]:
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict
+    )
     line = 1
     try:
         for cells in reader:

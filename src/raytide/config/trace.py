@@ -21,6 +21,7 @@ from raytide.model.trace import Submission, Trace
 MAX_TASKS = 2_000_000
 MAX_BUNDLES = 10_000
 MAX_SPAN_DAYS = 366
+MIDNIGHT_GAP_S = 12 * 3600
 COLUMNS = ("submit", "duration", "count", "cpu", "gpu", "memory", "resources", "labels", "group")
 ALIASES = {
     "submit": ("submitted", "submit_time", "submitted_at", "submit_at"),
@@ -75,7 +76,7 @@ def read_trace(path: Path) -> TraceFile:
 
 
 def _key(heading: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", heading.lower())
+    return re.sub(r"\[?h+\]?:mm(:ss)?|\butc\b|[^a-z0-9]", "", heading.lower())
 
 
 class _Reader:
@@ -88,12 +89,15 @@ class _Reader:
             self._add_column(place, heading)
         for column in ("submit", "duration"):
             if column not in self._places:
-                raise ValueError(f"the column `{column}` is missing. Add it.")
+                close = difflib.get_close_matches(column, self.ignored, n=1)
+                fix = f"Is it `{close[0]}`? Rename that." if close else "Add it."
+                raise ValueError(f"the column `{column}` is missing. {fix}")
         rows = [self._by_column(cells) for _, cells in sheet.rows]
         times = [row["submit"] for row in rows]
         self._dates = Dates(times) if times and is_date(times[0]) else None
         numeric = NUMERIC[1:] if self._dates else NUMERIC
         self._numbers = Numbers({row[c] for row in rows for c in numeric}, sheet.separator)
+        self._last_s = 0.0
         self._shapes: dict[tuple[str, ...], Shape] = {}
         days = {cell[:5] for cell in times if SERIAL_DATE.fullmatch(cell)}
         unclear = len(set(times)) > 1 and all(map(SERIAL_DATE.fullmatch, times))
@@ -120,6 +124,11 @@ class _Reader:
         group = _strategy(row["group"])
         if group and (count > MAX_BUNDLES or len(shape.selectors) > 1):
             raise ValueError(f"a group takes at most {MAX_BUNDLES:,} bundles, and no `else`.")
+        if ":" in row["submit"] and not self._dates and times[0] < self._last_s - MIDNIGHT_GAP_S:
+            raise ValueError(
+                "`submit` seems to pass midnight. Add dates, or count on past 24:00:00."
+            )
+        self._last_s = times[0] if times[0] < SECONDS["day"] else 0.0
         return Submission(*times, shape, int(count), group)
 
     def _add_column(self, place: int, heading: str) -> None:
@@ -128,8 +137,6 @@ class _Reader:
             if column in self._places:
                 raise ValueError(f"two columns are `{column}`. Keep only one.")
             self._places[column], self._units[column] = place, unit
-        elif close := difflib.get_close_matches(_key(heading), COLUMNS, n=1, cutoff=0.8):
-            raise ValueError(f"`{heading[:40]}` is no column. Did you mean `{close[0]}`?")
         elif heading:
             self.ignored.append(heading[:40])
 
@@ -160,6 +167,9 @@ class _Reader:
             except ValueError as error:
                 raise ValueError(f"in `{column}`, {error}") from None
         seconds = self._number(column, cell) * SECONDS.get(self._units[column], 1)
+        in_days = SECONDS.get(self._units["submit"]) == SECONDS["day"]
+        if column == "duration" and in_days and not self._units[column]:
+            raise ValueError("`duration` could be days too. Head it duration_s or duration_days.")
         if column == "duration" and seconds > MAX_S:
             raise ValueError(f"`duration` is more than ten years: `{cell[:40]}`.")
         return seconds

@@ -8,11 +8,12 @@ from raytide.lifecycle.machines import bind
 from raytide.model.claims import Batch, Claim, Phase
 from raytide.model.plan import EventKind
 from raytide.model.provider import LaunchResult, Outcome
-from raytide.model.reasons import Reason, Why
+from raytide.model.reasons import RAISE_QUOTA, Reason, Why
 
 NO_ANSWER = LaunchResult(Outcome.UNKNOWN, detail="the provider did not answer for this worker")
 REFUSALS = {
     Outcome.NO_CAPACITY: (Why.SOLD_OUT, "no capacity", "Add another type that fits, or wait."),
+    Outcome.OVER_QUOTA: (Why.SOLD_OUT, "over a quota", RAISE_QUOTA),
     Outcome.REJECTED: (Why.REJECTED, "launch rejected", "Correct the type or the credentials."),
 }
 

@@ -20,6 +20,15 @@ def price_room(draft: Draft, phases: frozenset[Phase] = ALIVE) -> float:
     return max(0.0, policy.price_cap - draft.config.head.price_per_hour - workers)
 
 
+def follow_prices(draft: Draft) -> None:
+    """An edited price holds for the workers that are there too, unless they are another machine."""
+    prices = {name: t.price_per_hour for name, t in draft.config.worker_types.items()}
+    for claim in draft.within(ALIVE):
+        price = prices.get(claim.node_type, claim.price_per_hour)
+        if price != claim.price_per_hour and not draft.has_drifted(claim):
+            draft.update(claim, price_per_hour=price)
+
+
 def watch_spending(draft: Draft) -> None:
     """Warn as `max_total_cost` nears, and stop there. It needs no sight of Ray or the provider."""
     policy, ledger = draft.config.policy, draft.snapshot.state.ledger

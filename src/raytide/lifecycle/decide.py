@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from raytide.lifecycle.answers import take_answers
-from raytide.lifecycle.budget import watch_spending
+from raytide.lifecycle.budget import follow_prices, watch_spending
 from raytide.lifecycle.deadlines import enforce_deadlines
 from raytide.lifecycle.dispatch import close_batches, dispatch_launches, dispatch_terminations
 from raytide.lifecycle.draft import Draft
@@ -37,6 +37,7 @@ def decide(snapshot: Snapshot, planner: Planner = solve) -> Plan:
     sighted = ray is not None and snapshot.fresh_listing is not None
     _observe(draft)
     enforce_deadlines(draft, sighted)
+    follow_prices(draft)
     if not draft.teardown:
         watch_spending(draft)
     retire_broken_replicas(draft)

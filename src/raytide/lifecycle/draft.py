@@ -15,6 +15,7 @@ from raytide.model.text import duration, plural
 
 # Capacity takes a while to return, whereas a failed start is often a one-off.
 FIRST_BACKOFF_S = {Why.SOLD_OUT: 30.0, Why.REJECTED: 15.0, Why.START_FAILED: 5.0}
+REFUSAL_STANDS_S = 3600.0
 SOON_S = 1.0
 
 
@@ -56,6 +57,11 @@ class Draft:
     def idle_s(self, node: RayNode) -> float:
         reading = self.snapshot.reading
         return reading.state.idle_s.get(node.id, 0.0) if reading else 0.0
+
+    def was_refused(self, claim: Claim) -> bool:
+        """Whether Ray has lately refused to drain it, so that it is likely to stay."""
+        refused = claim.reason.code is Why.DRAIN_REFUSED
+        return refused and not self.reached(claim.since + REFUSAL_STANDS_S)
 
     def has_drifted(self, claim: Claim) -> bool:
         return self.config.has_edited(claim.node_type, claim.fingerprint)

@@ -9,8 +9,10 @@ from raytide.model.plan import EventKind
 from raytide.model.provider import Machine
 from raytide.model.ray import NodeStatus
 from raytide.model.reasons import Reason, Why
-from raytide.model.resources import GPU, UNIT
+from raytide.model.resources import GPU, UNIT, Amounts
 from raytide.model.text import duration
+
+PIECES = (1, 2, 4, 8, 16, 32)
 
 
 def notice(draft: Draft, preempt_at: float) -> Reason:
@@ -43,7 +45,7 @@ def due_cordons(draft: Draft) -> list[Claim]:
 
 
 def work_to_rehouse(draft: Draft) -> Iterator[Demand]:
-    """What runs on each node that is being taken away, as one request.
+    """What runs on each node that is being taken away.
 
     It lasts until Ray shows the node as dead, which is when the work itself turns into demand.
     """
@@ -55,9 +57,26 @@ def work_to_rehouse(draft: Draft) -> Iterator[Demand]:
             continue
         declared = dict(node_type.amounts).keys() - {"object_store_memory"}
         used = {name: amount for name, amount in node.used if name in declared}
-        if used.get(GPU, 0) > UNIT:
-            used[GPU] = -(-used[GPU] // UNIT) * UNIT
         # Ray does not say which labels the work asked for, so a node with the same is safest.
         alike = tuple(Constraint(key, (value,)) for key, value in node_type.labels)
         if used:
-            yield Demand(Shape(tuple(used.items()), (alike, ()) if alike else ((),)), 1)
+            piece, count = _in_pieces(draft, used)
+            yield Demand(Shape(piece, (alike, ()) if alike else ((),)), count)
+
+
+def _in_pieces(draft: Draft, used: Mapping[str, int]) -> tuple[Amounts, int]:
+    """Whole, so that each task is sure to fit, unless only smaller types can be launched."""
+    types = draft.config.worker_types.values()
+    sizes = [dict(t.amounts) for t in types if t.max_workers and t.name not in draft.backoffs]
+
+    def piece(count: int) -> Amounts:
+        parts = {name: -(-amount // count) for name, amount in used.items()}
+        if parts.get(GPU, 0) > UNIT:
+            parts[GPU] = -(-parts[GPU] // UNIT) * UNIT
+        return tuple(parts.items())
+
+    def fits(count: int) -> bool:
+        return any(all(size.get(name, 0) >= n for name, n in piece(count)) for size in sizes)
+
+    count = next(filter(fits, PIECES), 1)
+    return piece(count), count

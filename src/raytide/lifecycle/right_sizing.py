@@ -22,6 +22,7 @@ from raytide.model.text import money, plural
 from raytide.planning.problem import Planner, Problem, Purchase, Solution
 
 LOOK_EVERY_S = 60.0
+RETRY_BLIND_AFTER_S = 6 * 3600.0
 STANDING_PURPOSES = (Purpose.FLOOR, Purpose.SPARE)
 SERVED = (Why.BEING_PLACED, Why.ON_ITS_WAY)
 AWAITING = Reason(Why.RIGHT_SIZING, "kept until a cheaper worker has taken its place")
@@ -41,7 +42,8 @@ def drop_failed_swaps(draft: Draft) -> None:
     for claim in [claim for claim in draft.claims.values() if claim.successors]:
         phases = {draft.claims[c].phase if c in draft.claims else None for c in claim.successors}
         busy = draft.nodes[claim.id].status is NodeStatus.BUSY
-        if busy or not phases <= {*PENDING, Phase.RUNNING}:
+        barred = draft.halt or not draft.config.policy.max_disruption.value
+        if busy or barred or draft.was_refused(claim) or not phases <= {*PENDING, Phase.RUNNING}:
             draft.update(claim, successors=())
 
 
@@ -74,7 +76,7 @@ def candidates(draft: Draft, down: ScaleDown, uses: Uses) -> list[Unit]:
             found.append(unit)
         elif idle_s >= 0:
             draft.look_again(draft.now + timeout_s - idle_s)
-    return [unit for unit in found if not draft.has_drifted(unit[0])]
+    return [u for u in found if not any(draft.has_drifted(c) or draft.was_refused(c) for c in u)]
 
 
 class RightSizing:
@@ -87,7 +89,7 @@ class RightSizing:
     def start(self, units: list[Unit], down: ScaleDown) -> None:
         draft = self._draft
         under_way = any(claim.successors for claim in draft.within(JOINED))
-        if under_way or draft.halt or (allowed := disruptions_allowed(draft)) <= 0:
+        if under_way or (allowed := disruptions_allowed(draft)) <= 0:
             return
         dearest = max(units, key=_price)
         for choice in [units, [dearest]] if len(units) > 1 else [units]:
@@ -161,7 +163,10 @@ class RightSizing:
         """Whether leaving first is sure to end well: the planner will then buy just this."""
         name = swap.new[0].node_type
         single = sum(p.count for p in swap.new) == self._draft.config.worker_types[name].hosts
-        return single and len(swap.old) == 1 and name not in self._draft.backoffs
+        # Only a launch can show that a shortage is over, and here each try costs a gap in service.
+        old = swap.old[0][0]
+        too_soon = old.stands_in_for and self._draft.now - old.created_at < RETRY_BLIND_AFTER_S
+        return single and len(swap.old) == 1 and not too_soon and name not in self._draft.backoffs
 
     def _launch_first(self, swap: Swap) -> None:
         old = [claim for unit in swap.old for claim in unit]

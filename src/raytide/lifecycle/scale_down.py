@@ -9,6 +9,7 @@ from raytide.lifecycle.replicas import Unit, units_of
 from raytide.lifecycle.scale_up import REPLICA, minimum_reason
 from raytide.lifecycle.situation import serving
 from raytide.model.claims import LEAVING, PENDING, Claim, Phase
+from raytide.model.demand import Purpose
 from raytide.model.plan import EventKind
 from raytide.model.ray import NodeStatus
 from raytide.model.reasons import Reason, Why
@@ -74,8 +75,8 @@ class ScaleDown:
                 places -= len(unit)
                 price -= sum(claim.price_per_hour for claim in unit)
 
-    def release_unneeded(self, needed: Mapping[str, Reason], at_once: bool) -> None:
-        """`needed` has the claims that the plan counts on. `at_once` waives idle timeouts."""
+    def release_unneeded(self, needed: Mapping[str, Reason], spare_yields: bool) -> None:
+        """`needed` has the claims that the plan counts on."""
         spare = []
         for unit in self.units:
             if len(unit) == 1 and (work := self._work_on(unit[0])):  # most are, so it is kept short
@@ -95,8 +96,13 @@ class ScaleDown:
             elif any(claim.phase in PENDING for claim in unit):
                 if not self._cancel(unit):
                     cancelling.add(name)
-            elif not (at_once and self.has_settled(unit) and self.remove(unit, YIELDING)):
+            elif not (spare_yields and self._give_way(unit)):
                 self._expire(unit, launches_go_first=name in cancelling)
+
+    def _give_way(self, unit: Unit) -> bool:
+        """A worker that work was bought for keeps its timeout, or it would be bought again."""
+        is_spare = any(share.purpose is Purpose.SPARE for claim in unit for share in claim.shares)
+        return is_spare and self.has_settled(unit) and self.remove(unit, YIELDING)
 
     def _cancel(self, unit: Unit) -> bool:
         draft = self._draft

@@ -1,5 +1,6 @@
 """Turns the planner's purchases into claims."""
 
+import math
 import re
 from collections import Counter
 from functools import lru_cache
@@ -9,7 +10,6 @@ from raytide.model.claims import Claim, Phase
 from raytide.model.config import NodeType
 from raytide.model.demand import Purpose, Share, selects
 from raytide.model.reasons import Reason, Why
-from raytide.model.resources import amount_of
 from raytide.planning.problem import Purchase
 
 SHARES_SHOWN = 3
@@ -51,20 +51,24 @@ def open_claims(
 
 
 def _preferred(draft: Draft, bought: NodeType, shares: tuple[Share, ...]) -> str:
-    """The cheapest of the failing types that would have done as well, for much less."""
+    """The cheapest of the failing types that would have held the same, for much less."""
 
-    def would_do(other: NodeType) -> bool:
-        labels = dict(other.ray_labels)
+    def price_on(other: NodeType) -> float:
+        size, labels, total = dict(other.amounts), dict(other.ray_labels), Counter[str]()
+        for demand in (share.demand for share in shares):
+            fits = all(size.get(name, 0) >= amount for name, amount in demand.shape.resources)
+            if not fits or not selects(demand.shape.selectors[0], labels):
+                return math.inf
+            total.update({name: amount * demand.count for name, amount in demand.shape.resources})
         return (
-            other.price_per_hour < bought.price_per_hour * (1 - MIN_SAVING)
-            and other.hosts == bought.hosts
-            and all(amount_of(other.amounts, name) >= n for name, n in bought.amounts)
-            and all(selects(share.demand.shape.selectors[0], labels) for share in shares)
+            max((-(-n // size[name]) for name, n in total.items()), default=1)
+            * other.price_per_hour
         )
 
     failing = [t for t in draft.config.worker_types.values() if t.name in draft.backoffs]
-    options = [(t.price_per_hour, t.name) for t in failing if shares and would_do(t)]
-    return min(options)[1] if options else ""
+    options = [(price_on(t), t.name) for t in failing if shares and t.hosts == bought.hosts]
+    price, name = min(options, default=(math.inf, ""))
+    return name if price < bought.price_per_hour * (1 - MIN_SAVING) else ""
 
 
 def _slug(name: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from raytide.lifecycle import right_sizing
 from raytide.lifecycle.draft import FIRST_BACKOFF_S, Draft
-from raytide.lifecycle.drift import replace_drifted
+from raytide.lifecycle.drift import Drift
 from raytide.lifecycle.fragments import remember_doubts, without_fragments
 from raytide.lifecycle.idle_cluster import watch_idleness
 from raytide.lifecycle.right_sizing import RightSizing, Uses
@@ -37,7 +37,6 @@ def scale(draft: Draft, ray: RayState, planner: Planner, may_remove: bool) -> Sc
     down, rounds = ScaleDown(draft), TwoRounds(draft, ray, memory.rounds)
     if may_remove:
         down.enforce_limits()
-        replace_drifted(draft, down)
 
     present = situation(draft, ray, without_fragments(memory, {}))
     try:
@@ -60,28 +59,35 @@ def scale(draft: Draft, ray: RayState, planner: Planner, may_remove: bool) -> Sc
 
     if solution.fallback:
         draft.problems["planner"] = f"A simpler plan is in use, after {solution.fallback}."
+    drift = Drift(draft, memory.proven)
     if may_remove:
-        _release(draft, down, present, solution, uses)
+        _release(draft, down, drift, present, solution, uses)
     rounds.opened(open_claims(draft, purchases))
     placing = tuple(w.demand.shape for w in solution.waiting if w.reason.code is Why.BEING_PLACED)
     memory = replace(
-        memory, unneeded_since=down.unneeded_since, being_placed=placing, rounds=rounds.memory
+        memory,
+        unneeded_since=down.unneeded_since,
+        being_placed=placing,
+        rounds=rounds.memory,
+        proven=drift.proven,
     )
     return Scaling(memory, tuple(map(rounds.explained, solution.waiting)), tuple(down.drains))
 
 
 def _release(
-    draft: Draft, down: ScaleDown, present: Situation, solution: Solution, uses: Uses
+    draft: Draft, down: ScaleDown, drift: Drift, present: Situation, solution: Solution, uses: Uses
 ) -> None:
-    needed = dict(_awaiting_their_group(draft, solution))
+    needed = drift.trials | dict(_awaiting_their_group(draft, solution))
     needed |= right_sizing.finish_swaps(draft, down, uses)
     needed |= {claim_id: reason_for(shares) for claim_id, shares in uses.items()}
+    if not solution.purchases:  # what is missing comes first
+        drift.replace(down, present.problem)
+        release_stand_ins(draft, down, needed)
     if squeeze := solution.squeeze:
         pairs = zip(present.members, squeeze.spared, strict=True)
         spared = {claim.id for claims, count in pairs for claim in claims[:count]}
         down.make_room(squeeze, needed, spared)
-    release_stand_ins(draft, down, needed)
-    down.release_unneeded(needed, at_once=solution.crowded)
+    down.release_unneeded(needed, spare_yields=solution.crowded)
 
 
 def _uses(present: Situation, solution: Solution) -> Uses:

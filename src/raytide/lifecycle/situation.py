@@ -111,7 +111,8 @@ def _classes(
             labels = node.labels or (node_type.ray_labels if node_type else ())
             if busy:  # what it was bought for has had its chance
                 shares = tuple(share for share in shares if share.purpose is Purpose.FLOOR)
-            stage = SUPERSEDED_RANK if claim and claim.successors else 0 if kept else 1
+            stage = 0 if kept or (claim and draft.was_refused(claim)) else 1
+            stage = SUPERSEDED_RANK if claim and claim.successors else stage
             supply = lens.supply(
                 node.total, free.get(node.id, node.free), labels, node, kept, shares
             )

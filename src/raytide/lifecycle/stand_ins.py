@@ -20,7 +20,7 @@ def release_stand_ins(draft: Draft, down: ScaleDown, needed: Container[str]) -> 
         for unit in (down.units if any(c.stands_in_for for c in draft.claims.values()) else ())
         if unit[0].stands_in_for and not any(claim.id in needed for claim in unit)
     ]
-    allowed = disruptions_allowed(draft) if stand_ins and not draft.halt else 0
+    allowed = disruptions_allowed(draft) if stand_ins else 0
     existing = (
         Counter(claim.node_type for claim in draft.within(ALIVE)) if allowed > 0 else Counter()
     )

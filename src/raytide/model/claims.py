@@ -58,7 +58,7 @@ class Claim:
     retry_at: float = 0.0
     error: str = ""  # of the last termination
     preempt_at: float | None = None
-    stands_in_for: str = ""  # a cheaper type as large, which could not be launched at the time
+    stands_in_for: str = ""  # a cheaper type for the same, which could not be launched at the time
     successors: tuple[str, ...] = ()  # the cheaper workers that were launched in its place
 
 

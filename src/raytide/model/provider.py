@@ -35,7 +35,8 @@ class LaunchRequest:
 
 class Outcome(StrEnum):
     LAUNCHED = "launched"
-    NO_CAPACITY = "no_capacity"  # sold out or over quota: another type is tried
+    NO_CAPACITY = "no_capacity"  # sold out: another type is tried
+    OVER_QUOTA = "over_quota"  # likewise, and spare capacity makes room
     REJECTED = "rejected"  # the request itself is wrong: another type is tried
     THROTTLED = "throttled"  # the same request is repeated later
     UNKNOWN = "unknown"  # the machine may exist: the same request is repeated

@@ -46,8 +46,18 @@ class Why(StrEnum):
     TEARDOWN = "teardown"
 
 
+# Advice that the planner goes by: other workers, of any type, use up what the request waits for.
+RAISE_OVERALL = "Raise max_workers, or wait for running work to end."
+RAISE_PRICE = "Raise policy.max_price_per_hour, or wait for running work to end."
+RAISE_QUOTA = "Have the provider raise the quota, or wait for running work to end."
+
+
 @dataclass(frozen=True, slots=True)
 class Reason:
     code: Why
     text: str
     advice: str = ""  # what the user can do about it
+
+    @property
+    def is_crowded_out(self) -> bool:
+        return self.advice in (RAISE_OVERALL, RAISE_PRICE, RAISE_QUOTA)

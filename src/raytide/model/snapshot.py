@@ -61,6 +61,7 @@ class Memory:
     gpu_doubts: Mapping[str, GpuDoubt] = field(default_factory=dict)  # by Ray node
     unneeded_since: Mapping[str, float] = field(default_factory=dict)
     rounds: Rounds = field(default_factory=Rounds)
+    proven: frozenset[str] = frozenset()  # the fingerprints of edited types that have started
     right_size_at: float = 0.0
     unused_since: float | None = None  # of the whole cluster
     drivers_ever: int = 0

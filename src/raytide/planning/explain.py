@@ -4,7 +4,7 @@ import numpy as np
 
 from raytide.model.config import NodeType
 from raytide.model.demand import selects
-from raytide.model.reasons import Reason, Why
+from raytide.model.reasons import RAISE_OVERALL, RAISE_PRICE, Reason, Why
 from raytide.model.resources import describe_amount
 from raytide.model.text import money
 from raytide.planning.problem import Problem
@@ -13,13 +13,6 @@ from raytide.planning.space import Mask, Space
 
 TYPES_SHOWN = 3
 LIMITED = (Why.AT_LIMIT, Why.OVER_BUDGET)
-RAISE_OVERALL = "Raise max_workers, or wait for running work to end."
-RAISE_PRICE = "Raise policy.max_price_per_hour, or wait for running work to end."
-
-
-def is_crowded_out(reason: Reason) -> bool:
-    """Whether other workers, of any type, take up what the request waits for."""
-    return reason.advice in (RAISE_OVERALL, RAISE_PRICE)
 
 
 def why_unplaced(

@@ -7,7 +7,7 @@ from dataclasses import replace
 from raytide.model.demand import Demand, Purpose, Share
 from raytide.model.plan import Waiting
 from raytide.model.reasons import Reason, Why
-from raytide.planning.explain import is_crowded_out, why_unplaced
+from raytide.planning.explain import why_unplaced
 from raytide.planning.fairness import place_fairly
 from raytide.planning.greedy import buy_greedily
 from raytide.planning.linear import buy
@@ -38,7 +38,7 @@ def solve(problem: Problem) -> Solution:
 def _verified(space: Space, buyer: Buyer) -> Solution:
     solution = _pack(space, buyer, with_headroom=True)
     if space.items.headroom and any(
-        is_crowded_out(w.reason) for w in solution.waiting if w.purpose not in HEADROOM
+        w.reason.is_crowded_out for w in solution.waiting if w.purpose not in HEADROOM
     ):
         solution = _pack(space, buyer, with_headroom=False)
         waiting = [

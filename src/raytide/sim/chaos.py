@@ -58,6 +58,7 @@ class Chaos:
             self.world.run(self._random.uniform(0, 20))
         if self._random.random() < 0.15:
             self.world.tripwire = lambda point: None
+            self._invariants.teardown_was_ordered = True
             self.world.controller.begin_teardown()
             self.world.tripwire = self._trip
             self._tell("teardown begins")
@@ -136,7 +137,7 @@ class Chaos:
     def _kill(self) -> str:
         if loses_store := self._random.random() < 0.4:
             self.world.store.state = State()
-            self._invariants.forget_spending()
+            self._invariants.forget_store()
         self.world.crash(down_s=self._random.uniform(0, 30))
         return "the controller is killed" + ", and its store is lost" * loses_store
 
@@ -153,7 +154,8 @@ class Chaos:
         world.tripwire, world.latency_s, world.skips_calm = lambda point: None, lambda: 0.01, True
         world.cloud.weather = Weather(names_machines=world.cloud.weather.names_machines)
         world.ray.reachable, world.ray.floor, world.ray.refuses_drains = True, (), set()
-        self._file["policy"].pop("max_total_cost", None)
+        for key in ("max_total_cost", "on_max_total_cost", "idle_cluster_timeout_minutes"):
+            self._file["policy"].pop(key, None)
         world.configure(self._config())
         self._tell("the faults stop")
 
@@ -200,7 +202,7 @@ def _some_file(random: Random) -> dict[str, Any]:
     """Its limits bind, and yet leave room for each of the shapes in turn."""
 
     def kind(price: float, most: int, **resources: int) -> dict[str, Any]:
-        image = {"image": random.choice(("old", "old", "old", "new"))}
+        image = {"image": random.choice(("a", "b"))}
         return {
             "price_per_hour": price,
             "max_workers": most,
@@ -208,12 +210,15 @@ def _some_file(random: Random) -> dict[str, Any]:
             "node_config": image,
         }
 
-    policy = {
+    policy: dict[str, Any] = {
         "max_price_per_hour": random.choice((None, 4.5, 6)),
-        "max_total_cost": random.choice((None, None, 0.15)),
+        "idle_cluster_timeout_minutes": random.choice((None,) * 7 + (0.7,)),
         "spare": random.choice((None, None, {"CPU": 3}, {"CPU": "50%"})),
         "max_disruption": random.choice((None, 2)),
     }
+    if random.random() < 0.3:
+        then = random.choice(("stop_launching",) * 3 + ("tear_down",))
+        policy |= {"max_total_cost": 0.12, "on_max_total_cost": then}
     return {
         "cluster_name": "chaos",
         "provider": {"type": "process"},
@@ -223,7 +228,8 @@ def _some_file(random: Random) -> dict[str, Any]:
         "policy": policy,
         "available_node_types": {
             "head": {"price_per_hour": 0.05},
-            "small": kind(0.1, random.choice((2, 5, 12)), CPU=2) | {"min_workers": random.randrange(2)},
+            "small": kind(0.1, random.choice((2, 5, 12)), CPU=2)
+            | {"min_workers": random.randrange(3)},
             "spot": kind(0.12, 2, CPU=8),
             "large": kind(0.35, 3, CPU=8),
             "gpu": kind(2.0, random.choice((2, 4)), CPU=4, GPU=2) | {"hosts_per_replica": 2},

@@ -158,7 +158,7 @@ class SimCloud:
             elif number > stock:
                 result = LaunchResult(Outcome.NO_CAPACITY, detail="sold out")
             elif number * amount_of(node_type.amounts, CPU) > quota:
-                result = LaunchResult(Outcome.NO_CAPACITY, detail="over the quota of CPUs")
+                result = LaunchResult(Outcome.OVER_QUOTA, detail="too many CPUs")
             else:
                 tags = request.tags_for(claim_id) if weather.names_machines else request.tags
                 result = LaunchResult(Outcome.LAUNCHED, self.create(node_type, tags, claim_id).id)

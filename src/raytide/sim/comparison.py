@@ -8,7 +8,7 @@ from raytide.model.demand import Demand, Shape
 from raytide.model.resources import quantities
 from raytide.sim.conditions import Conditions
 from raytide.sim.measure import measure
-from raytide.sim.replay import Replay
+from raytide.sim.replay import TRYING, Replay
 from raytide.sim.world import START
 
 Json = dict[str, Any]
@@ -84,8 +84,13 @@ def _unfinished(demand: Demand, replay: Replay) -> Json:
 def _why_unfinished(shape: Shape, replay: Replay) -> str:
     if replay.world.store.state.teardown:
         return "the cluster had shut itself down"
-    reasons = (w.reason.text for w in replay.world.status.waiting if w.demand.shape == shape)
-    return next(reasons, "no worker lasted long enough for it")
+    reasons = [w.reason for w in replay.world.status.waiting if w.demand.shape == shape]
+    causes = [reason.text for reason in reasons if reason.code not in TRYING]
+    if not causes and not any(run.shape == shape for run in replay.runs):
+        causes = [
+            f"{name}: {b.reason.text}" for name, b in replay.world.store.state.backoffs.items()
+        ]
+    return causes[0] if causes else "its workers were preempted again and again"
 
 
 def _rounded(value: Any) -> Any:

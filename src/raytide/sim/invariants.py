@@ -1,12 +1,13 @@
 """The safety rules, judged by what the simulated cloud and Ray see done to them."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 
 from raytide.lifecycle.replicas import FAULTS
-from raytide.model.claims import Claim
+from raytide.model.claims import LEAVING, Claim
 from raytide.model.config import ClusterConfig
-from raytide.model.policy import PRICE_TOLERANCE
+from raytide.model.policy import PRICE_TOLERANCE, WhenSpent
 from raytide.model.provider import TAG_KIND, TAG_UID
 from raytide.model.reasons import Why
 from raytide.model.snapshot import State
@@ -31,6 +32,14 @@ def is_ours(machine: SimMachine) -> bool:
     return machine.tags.get(TAG_UID) == UID and machine.tags.get(TAG_KIND) == "worker"
 
 
+def _being_replaced(state: State) -> int:
+    """A replica counts as one, since it is never split."""
+    leaving = (claim for claim in state.claims.values() if claim.phase in LEAVING and claim.node_id)
+    return len(
+        {c.replica or c.id for c in leaving if c.reason.code in (Why.DRIFT, Why.RIGHT_SIZING)}
+    )
+
+
 class Invariants:
     """Counts and prices rise only when a machine is created, so that is where they are checked."""
 
@@ -39,26 +48,60 @@ class Invariants:
         self._configs: list[ClusterConfig] = []  # each that was ever in force
         self._committed: dict[str, int] = {}  # by claim: the config at its first commit
         self._launched: set[str] = set()
-        self._spent = 0.0
+        self._known_at: dict[str, float] = {}  # by machine: when a commit first named it
+        self._before = State()
+        self._in_use_since, self._in_use_at = math.inf, world.timeline.now
+        self.teardown_was_ordered = False
         world.store.on_commit.append(self._after_commit)
         world.cloud.on_create = self._before_creating
         world.cloud.on_terminate = self._before_terminating
         world.ray.on_drain = self._before_draining
         world.after_step = self._after_step
 
-    def forget_spending(self) -> None:
-        """It is lost with the store, since no machine's tags hold it."""
-        self._spent = 0.0
+    def forget_store(self) -> None:
+        """Spending is lost with it, since no machine's tags hold that."""
+        self._known_at, self._before = {}, State()
+
+    def _billed(self, until: float) -> float:
+        """By the cloud, for workers, from when the controller could have known of each."""
+        spans = (
+            (m.node_type.price_per_hour, min(m.ended_at, until) - self._known_at[m.id])
+            for m in self._world.cloud.history
+            if m.id in self._known_at
+        )
+        return sum(price * max(0.0, seconds) for price, seconds in spans) / 3600
 
     def _after_commit(self, state: State) -> None:
         if not self._configs or self._configs[-1] is not self._world.config:
             self._configs.append(self._world.config)
-        for claim_id in state.claims:
-            self._committed.setdefault(claim_id, len(self._configs) - 1)
-        require(state.ledger.cost >= self._spent, "spending was forgotten")
-        self._spent = state.ledger.cost
+        now = self._world.timeline.now
+        for claim in state.claims.values():
+            self._committed.setdefault(claim.id, len(self._configs) - 1)
+            self._known_at.setdefault(claim.machine_id, now)
+        require(state.ledger.at(now).cost >= self._billed(now) - 1e-9, "the ledger is short")
+        if state.teardown and not self._before.teardown:
+            require(self._may_tear_down(state), "a teardown had no cause", state.teardown_reason)
+        if (out := _being_replaced(state)) > _being_replaced(self._before):
+            limit = self._world.config.policy.max_disruption.of(len(state.claims))
+            require(out <= max(1, limit), "over max_disruption", out)
+        self._before = state
+
+    def _may_tear_down(self, state: State) -> bool:
+        policy, now = self._world.config.policy, self._world.timeline.now
+        spent = state.ledger.at(now).cost >= (policy.max_total_cost or math.inf) - 1e-9
+        unused_s = now - self._in_use_at + 2 * ON_THE_WIRE_S
+        return (
+            self.teardown_was_ordered
+            or (spent and policy.on_max_total_cost is WhenSpent.TEAR_DOWN)
+            or unused_s >= (policy.idle_cluster_timeout_s or math.inf)
+        )
 
     def _after_step(self) -> None:
+        scheduler, now = self._world.ray.scheduler, self._world.timeline.now
+        in_use = scheduler.queues or any(node.tasks for node in scheduler.nodes.values())
+        self._in_use_since = min(self._in_use_since, now) if in_use else math.inf
+        if now - self._in_use_since > 2 * ON_THE_WIRE_S:  # for long enough to have been seen
+            self._in_use_at = now
         problems = self._world.status.problems
         require("planner" not in problems, "planning failed", problems.get("planner"))
 
@@ -71,7 +114,7 @@ class Invariants:
         self._launched.add(claim_id)
         types = [m.node_type for m in (*world.cloud.machines.values(), new) if is_ours(m)]
         counts, price = Counter(t.name for t in types), sum(t.price_per_hour for t in types)
-        spent = world.store.state.ledger.at(world.timeline.now - ON_THE_WIRE_S).cost
+        spent = self._billed(world.timeline.now - ON_THE_WIRE_S)
         # An edit cannot call back what was decided before it.
         configs = self._configs[self._committed[claim_id] :]
 

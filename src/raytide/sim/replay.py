@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from raytide.model.config import ClusterConfig
+from raytide.model.demand import Purpose
+from raytide.model.reasons import Why
 from raytide.model.trace import Trace
 from raytide.model.tuning import Tuning
 from raytide.sim.conditions import Conditions
@@ -20,6 +22,8 @@ MAX_TRIES = 3
 MAX_COOL_DOWN_S = 3600.0
 LEAVING_S = 30.0
 STRIDE_S = 10.0
+WORK = (Purpose.WORK, Purpose.GROUP)
+TRYING = (Why.ON_ITS_WAY, Why.BEING_PLACED, Why.START_FAILED)
 
 
 class Replay:
@@ -39,13 +43,19 @@ class Replay:
         self._submit()
 
     def play(self) -> float:
-        """Until the work is done or can make no progress. Returns when it last made any."""
+        """Until the work is done or can make no progress. Returns how long that took."""
         while self._submitted < len(self._trace) or self._done < len(self.tasks):
             # Work that is preempted again and again is no progress either.
             patience_s = GIVE_UP_AFTER_S + self._longest_s * bool(self._running) * MAX_TRIES
             stalled = self.world.timeline.now - self._progress_at > patience_s
             if stalled and self._submitted == len(self._trace):
-                break
+                # Vain attempts are billed, so they stay in the window. Mere waiting does not.
+                trying = any(
+                    w.reason.code in TRYING for w in self.world.status.waiting if w.purpose in WORK
+                )
+                return (
+                    self.world.timeline.now if trying or self._running else self._progress_at
+                ) - START
             self.world.run(max(STRIDE_S, self.world.calm_s))
         return self._progress_at - START
 

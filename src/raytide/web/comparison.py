@@ -30,7 +30,8 @@ def summary(result: Json) -> list[list[str]]:
 
     def bill(config: Json) -> str:
         first, cost = configs[0]["total_cost"], config["total_cost"]
-        change = f" ({cost / first - 1:+.0%})" if first and config is not configs[0] else ""
+        comparable = first and config["unfinished"] == configs[0]["unfinished"]
+        change = f" ({cost / first - 1:+.0%})" if comparable and config is not configs[0] else ""
         return "about " * bool(config["estimated_prices"]) + money(cost) + change
 
     def wait(key: str) -> Callable[[Json], str]:
@@ -64,7 +65,7 @@ def notes(result: Json) -> Iterator[str]:
         if estimated := config["estimated_prices"]:
             yield f"{config['file']} has estimated prices for {', '.join(estimated)}."
     if any(config["unfinished"] for config in result["configs"]):
-        yield "Work that never ran is in neither the bill nor the waits."
+        yield "Bills leave out what unfinished work would cost. Waits are of tasks that started."
     yield from _assumed("Workers boot in", result["boot_s"], duration)
     yield from _assumed(
         "Sold out for",
