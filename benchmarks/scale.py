@@ -5,6 +5,7 @@
 A pass here is all of it: parsing Ray's reply, deciding, committing to SQLite and publishing.
 """
 
+import gc
 import multiprocessing
 import resource
 import statistics
@@ -35,7 +36,7 @@ from raytide.sim.measure import measure
 from raytide.sim.replay import play_all, replay_of
 from raytide.store.sqlite import SqliteStore
 
-REPEATS = 5
+REPEATS = 9
 IDLE_SHARE = 0.1
 POLICIES = Policy(max_price_per_hour=20_000, max_total_cost=1e9, spare=(("CPU", Portion(500)),))
 
@@ -142,6 +143,7 @@ def time_pass(nodes, requests, policy, directory):
 
 def passes(nodes, requests, with_policies=False):
     policy = POLICIES if with_policies else Policy()
+    gc.freeze()  # as the controller's process does once it has started
     with tempfile.TemporaryDirectory() as directory:
         times = [time_pass(nodes, requests, policy, directory) for _ in range(REPEATS)]
     whole_s, quiet_s = map(statistics.median, zip(*times, strict=True))

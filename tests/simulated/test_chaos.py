@@ -11,7 +11,8 @@ from raytide.model.ledger import Ledger
 from raytide.model.policy import Policy
 from raytide.sim import world
 from raytide.sim.chaos import Chaos
-from raytide.sim.invariants import ViolationError
+from raytide.sim.invariants import Invariants, ViolationError
+from tests.support import config, kind
 
 
 @pytest.mark.parametrize(
@@ -89,10 +90,6 @@ def tear_down_unasked(patch):
     patch.setattr("raytide.lifecycle.decide.watch_spending", watch)
 
 
-def replace_all_at_once(patch):
-    patch.setattr(drift, "disruptions_allowed", lambda _: 100)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("sabotage", "complaint"),
@@ -106,7 +103,6 @@ def replace_all_at_once(patch):
         (ignore_the_hourly_price, "max_price_per_hour"),
         (forget_to_bill, "the ledger is short"),
         (tear_down_unasked, "a teardown had no cause"),
-        (replace_all_at_once, "over max_disruption"),
     ],
 )
 def test_a_broken_rule_is_caught(monkeypatch, sabotage, complaint):
@@ -120,3 +116,14 @@ def verdict(seed):
     except ViolationError as violation:
         return str(violation)
     return ""
+
+
+def test_replacing_too_many_at_once_is_caught(monkeypatch):
+    """A chaos run seldom has enough idle workers of an edited type for this."""
+    monkeypatch.setattr(drift, "disruptions_allowed", lambda _: 100)
+    w = world.World(config({"a": kind(CPU=1, least=5)}))
+    Invariants(w)
+    w.run(60)
+    w.configure(config({"a": kind(CPU=2, least=5)}))
+    with pytest.raises(ViolationError, match="over max_disruption"):
+        w.run(60)

@@ -37,13 +37,13 @@ def _reopen(draft: Draft, claim: Claim) -> None:
 def match_machines(draft: Draft, listing: Listing) -> dict[str, Machine]:
     """Give each listed machine of ours a claim. Returns the machines by claim."""
     by_machine = {claim.machine_id: claim for claim in draft.claims.values()}
-    matched, strays = {}, []
+    matched, strays, snapshot, ended = {}, [], draft.snapshot, Phase.ENDED
     for machine in listing.machines:
-        if not is_ours(draft.snapshot, machine):
+        if not is_ours(snapshot, machine):
             continue
         if claim := by_machine.get(machine.id):
             matched[claim.id] = machine
-            if claim.phase is Phase.ENDED and listing.began_at > claim.since:
+            if claim.phase is ended and listing.began_at > claim.since:
                 _reopen(draft, claim)
         else:
             strays.append(machine)

@@ -1,23 +1,20 @@
 """Puts the cluster into the planner's terms."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from raytide.lifecycle.budget import price_room
 from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.headroom import headroom
+from raytide.lifecycle.supply import classes_of
 from raytide.model.claims import ALIVE, LEAVING, PENDING, Claim, Phase
 from raytide.model.config import NodeType
-from raytide.model.demand import Demand, Purpose, Share
-from raytide.model.ray import NodeStatus, RayNode, RayState
+from raytide.model.ray import NodeStatus, RayState
 from raytide.model.reasons import Reason, Why
-from raytide.model.resources import Amounts, Labels, is_accelerated
+from raytide.model.resources import Amounts
 from raytide.model.text import plural
-from raytide.planning.problem import Offer, Problem, Supply
-
-PENDING_RANK = {Phase.STARTING: 2, Phase.LAUNCHING: 3, Phase.QUEUED: 4}
-SUPERSEDED_RANK = 5
+from raytide.planning.problem import Offer, Problem
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +41,7 @@ def situation(draft: Draft, ray: RayState, free: Mapping[str, Amounts]) -> Situa
     """`free` overrides what Ray reports as free, by node id."""
     claims, extra = serving(draft), headroom(draft, ray)
     wanted = ray.demands or ray.groups or ray.floor or extra
-    classes = _classes(draft, ray, _Lens(ray, extra), claims, free) if wanted else []
+    classes = classes_of(draft, ray, extra, claims, free) if wanted else []
     leaving = draft.within(LEAVING)
     # Machines that are leaving still count toward the limits: they exist and are paid for.
     existing = Counter(claim.node_type for claim in draft.within(ALIVE))
@@ -91,92 +88,3 @@ def _offer(
             room, held_back = min(room, max(0, trial - pending)), reason
             doubted = not draft.reached(backoff.last_at + draft.tuning.max_backoff_s)
     return Offer(node_type, room, max(0, node_type.min_workers - useful), held_back, doubted)
-
-
-def _classes(
-    draft: Draft, ray: RayState, lens: "_Lens", claims: list[Claim], free: Mapping[str, Amounts]
-) -> list[tuple[Supply, list[Claim]]]:
-    """Nodes that look alike to the present demand, in the order in which to count on them."""
-    types = draft.config.worker_types
-    counts = Counter(claim.node_type for claim in claims)
-    at_minimum = {name for name, kind in types.items() if counts[name] <= kind.min_workers}
-    classes: dict[tuple[tuple[int, float], Supply], list[Claim | None]] = {}
-    for claim, node in _candidates(draft, ray, claims):
-        node_type = types.get(claim.node_type) if claim else None
-        shares = claim.shares if claim else ()
-        busy = claim is None or (node is not None and node.status is NodeStatus.BUSY)
-        kept = busy or (claim is not None and claim.node_type in at_minimum)
-        if node:
-            # Older heads report no labels.
-            labels = node.labels or (node_type.ray_labels if node_type else ())
-            if busy:  # what it was bought for has had its chance
-                shares = tuple(share for share in shares if share.purpose is Purpose.FLOOR)
-            stage = 0 if kept or (claim and draft.was_refused(claim)) else 1
-            stage = SUPERSEDED_RANK if claim and claim.successors else stage
-            supply = lens.supply(
-                node.total, free.get(node.id, node.free), labels, node, kept, shares
-            )
-        elif claim and node_type:
-            stage, amounts = PENDING_RANK[claim.phase], node_type.amounts
-            supply = lens.supply(amounts, amounts, node_type.ray_labels, None, kept, shares)
-        else:
-            continue
-        # Count first on what stays anyway, then on what is nearest, then on what is cheapest.
-        rank = (stage, claim.price_per_hour if claim and not kept else 0.0)
-        classes.setdefault((rank, supply), []).append(claim)
-    return [
-        (replace(supply, count=len(members), price=price), [claim for claim in members if claim])
-        for ((_, price), supply), members in sorted(classes.items(), key=lambda entry: entry[0][0])
-    ]
-
-
-class _Lens:
-    """Shows of a node only what some request asks about, so that more nodes look alike."""
-
-    def __init__(self, ray: RayState, extra: tuple[Share, ...]) -> None:
-        shapes = [demand.shape for demand in (*_all_demand(ray), *(s.demand for s in extra))]
-        self._names = {name for shape in shapes for name, _ in shape.resources}
-        self._keys = {c.key for shape in shapes for selector in shape.selectors for c in selector}
-        self._keys |= {layout.domain_label for group in ray.groups for layout in group.layouts}
-        self._groups = {group.id for group in ray.groups}
-
-    def supply(
-        self,
-        total: Amounts,
-        free: Amounts,
-        labels: Labels,
-        node: RayNode | None,
-        kept: bool,
-        shares: tuple[Share, ...],
-    ) -> Supply:
-        return Supply(
-            count=1,
-            total=tuple(pair for pair in total if pair[0] in self._names),
-            free=tuple(pair for pair in free if pair[0] in self._names),
-            labels=tuple(pair for pair in labels if pair[0] in self._keys),
-            groups=tuple(group for group in node.groups if group in self._groups) if node else (),
-            arrived=node is not None,
-            kept=kept,
-            shares=shares,
-            has_gpu=node is None and is_accelerated(total),
-        )
-
-
-def _candidates(
-    draft: Draft, ray: RayState, claims: list[Claim]
-) -> Iterator[tuple[Claim | None, RayNode | None]]:
-    # The head and other people's nodes take work too, though they are never touched.
-    ours = {node.id for node in draft.nodes.values()} | {c.node_id for c in draft.claims.values()}
-    for node in ray.nodes:
-        if node.id not in ours and node.status in (NodeStatus.BUSY, NodeStatus.IDLE):
-            yield None, node
-    for claim in claims:
-        yield claim, draft.nodes.get(claim.id)
-
-
-def _all_demand(ray: RayState) -> Iterator[Demand]:
-    yield from ray.demands
-    yield from ray.floor
-    for group in ray.groups:
-        for layout in group.layouts:
-            yield from layout.bundles

@@ -1,5 +1,6 @@
 """The controller's process. It may be killed at any moment; the supervisor starts another."""
 
+import gc
 import logging
 import os
 import sys
@@ -39,6 +40,7 @@ def control(directory: ClusterDir, record: Record) -> None:
     wiring = Wiring(directory, record, edits.config, link, users_environment)
     wiring.controller.announce(EventKind.CONTROLLER, f"controller started (pid {os.getpid()})")
     wiring.controller.flag("head", head_drift(record, edits.config))
+    gc.freeze()  # or each full collection walks all that was imported, for some 40 ms
     store_inode = directory.store.stat().st_ino
     # If the store is deleted, the next controller rebuilds it from the machines' tags.
     while (current := directory.read()) and directory.store.stat().st_ino == store_inode:

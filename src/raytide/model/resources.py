@@ -24,8 +24,8 @@ Labels = tuple[tuple[str, str], ...]
 
 
 def amounts(quantities: Mapping[str, float]) -> Amounts:
-    pairs = ((name, round(min(q * UNIT, TOO_MUCH))) for name, q in quantities.items())
-    return tuple(sorted(pair for pair in pairs if pair[1] > 0))
+    pairs = [(name, round(min(quantities[name] * UNIT, TOO_MUCH))) for name in sorted(quantities)]
+    return tuple([pair for pair in pairs if pair[1] > 0])
 
 
 def quantities(of: Amounts) -> dict[str, float]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
 from raytide.model.demand import Demand, Purpose, Share
 from raytide.model.plan import Waiting
@@ -36,37 +37,45 @@ def solve(problem: Problem) -> Solution:
 
 
 def _verified(space: Space, buyer: Buyer) -> Solution:
-    solution = _pack(space, buyer, with_headroom=True)
-    if space.items.headroom and any(
-        w.reason.is_crowded_out for w in solution.waiting if w.purpose not in HEADROOM
-    ):
-        solution = _pack(space, buyer, with_headroom=False)
-        waiting = [
+    start = Packing(space, buyer)
+
+    @cache
+    def work(floor_first: bool) -> tuple[Packing, Squeeze | None]:
+        base = start.copy()
+        if floor_first:
+            base.buy_for_floor()
+        return place_fairly(base)
+
+    def complete(floor_first: bool, with_headroom: bool) -> Packing:
+        packing = work(floor_first)[0].copy()
+        if with_headroom:
+            packing.place_headroom()
+        packing.place_floor()
+        return packing
+
+    def best(with_headroom: bool) -> Solution:
+        packing, squeeze = complete(False, with_headroom), work(False)[1]
+        if space.items.floor and packing.rack.cost > start.rack.cost and not squeeze:
+            # Work can ride on a floor's nodes and a floor on the work's. Either may be cheaper.
+            other = complete(True, with_headroom)
+            if _rank(other) < _rank(packing):
+                packing, squeeze = other, work(True)[1]
+        return replace(_solution(packing), squeeze=squeeze)
+
+    solution = best(with_headroom=True)
+    real = (waiting for waiting in solution.waiting if waiting.purpose not in HEADROOM)
+    if space.items.headroom and any(waiting.reason.is_crowded_out for waiting in real):
+        solution = best(with_headroom=False)
+        told = (
             replace(w, reason=GIVEN_UP) if w.purpose in HEADROOM else w for w in solution.waiting
-        ]
-        solution = replace(solution, waiting=tuple(waiting), crowded=True)
+        )
+        solution = replace(solution, waiting=tuple(told), crowded=True)
     verify(space.problem, solution)
     return solution
 
 
-def _pack(space: Space, buyer: Buyer, with_headroom: bool) -> Solution:
-    def place_all() -> tuple[Packing, Squeeze | None]:
-        packing, squeeze = place_fairly(start)
-        if with_headroom:
-            packing.place_headroom()
-        packing.place_floor()
-        return packing, squeeze
-
-    start = Packing(space, buyer)
-    packing, squeeze = place_all()
-    if space.items.floor and packing.rack.cost > start.rack.cost:
-        # Work can ride on a floor's nodes and a floor on the work's. Either may be the cheaper.
-        start.buy_for_floor()
-        other, its_squeeze = place_all()
-        ranks = [(-round(p.rack.placed_value, 9), p.rack.cost) for p in (packing, other)]
-        if ranks[1] < ranks[0] and not squeeze:
-            packing, squeeze = other, its_squeeze
-    return replace(_solution(packing), squeeze=squeeze)
+def _rank(packing: Packing) -> tuple[float, float]:
+    return -round(packing.rack.placed_value, 9), packing.rack.cost
 
 
 def _solution(packing: Packing) -> Solution:

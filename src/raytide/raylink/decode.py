@@ -5,6 +5,7 @@ The installed Ray supplies the message classes, and older ones lack some fields.
 
 import re
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -90,11 +91,12 @@ def _node(row: Any) -> RayNode:
         address=row.node_ip_address,
         is_head=HEAD_RESOURCE in row.total_resources,
         # Idle nodes keep their old text.
-        activity=_activity(row.node_activity) if status is NodeStatus.BUSY else "",
+        activity=_activity(tuple(row.node_activity)) if status is NodeStatus.BUSY else "",
     )
 
 
-def _activity(lines: Iterable[str]) -> str:
+@lru_cache(maxsize=1024)
+def _activity(lines: tuple[str, ...]) -> str:
     """Ray's sentences, one for each resource, as one phrase."""
     parts, used = set(), set()
     for line in lines:

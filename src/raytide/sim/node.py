@@ -81,8 +81,9 @@ class Node:
 
     def crowding(self) -> tuple[float, float]:
         """As Ray ranks nodes: all that are less than half used are equal."""
-        uses = [1 - self.free[r] / self.total[r] for r in (CPU, "memory") if r in self.total]
-        use = max(uses, default=0.0)
+        free, total = self.free, self.total
+        cpu = free.get(CPU, 1) / total.get(CPU, 1)
+        use = 1 - min(cpu, free.get("memory", 1) / total.get("memory", 1))
         return use if use >= 0.5 else 0.0, self.rank
 
     def _gpus_for(self, amount: int) -> list[int]:
