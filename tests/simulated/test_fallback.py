@@ -97,10 +97,24 @@ def test_a_notice_closes_the_node_and_its_replacement_is_ready_before_it_dies():
     assert machines(w) == {"ondemand": 1}
 
 
-def test_a_large_node_is_replaced_early_by_small_ones_if_need_be():
-    w = world({"spot": kind(0.5, CPU=16), "ondemand": kind(0.4, CPU=4)})
+def test_only_the_gpus_in_use_are_replaced_by_gpu_types():
+    types = {
+        "big": kind(1, most=1, CPU=64, GPU=4),
+        "gpu": kind(2, CPU=8, GPU=1),
+        "cpu": kind(2, CPU=32),
+    }
+    w = world(types)
+    run_until_placed(w, w.ray.submit(shape(CPU=1), 60) + w.ray.submit(shape(CPU=1, GPU=1)))
+    w.cloud.preempt(w.cloud.history[0])
+    w.run(20)
+    assert ever_launched(w) == {"big": 1, "gpu": 1, "cpu": 2}
+
+
+@pytest.mark.parametrize(("most", "stock"), [(10, 0), (1, 10)])
+def test_a_large_node_is_replaced_early_by_small_ones_if_need_be(most, stock):
+    w = world({"spot": kind(0.5, most=most, CPU=16), "ondemand": kind(0.4, CPU=4)})
     run_until_placed(w, w.ray.submit(shape(CPU=1), 16))
-    w.cloud.weather.capacity["spot"] = 0
+    w.cloud.weather.capacity["spot"] = stock
     w.cloud.preempt(w.cloud.history[0])
     w.run(200)
     assert ever_launched(w) == {"spot": 1, "ondemand": 4}

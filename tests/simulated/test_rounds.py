@@ -61,3 +61,12 @@ def test_otherwise_everything_is_launched_at_once(first, burst):
     w.ray.submit(*burst)
     w.run(5)
     assert machines(w) == {"one": burst[1]}
+
+
+def test_spare_capacity_does_not_take_the_places_of_the_second_half():
+    types = {"one": kind(CPU=1, most=100), "gpu": kind(GPU=1)}
+    w = world(types, {"boot_s": lambda _: BOOT_S}, max_workers=20, policy={"spare": {"GPU": 2}})
+    for _ in range(2):
+        w.ray.submit(TASK, 30, 20)
+        w.run(600)
+    assert ever_launched(w)["gpu"] <= 6

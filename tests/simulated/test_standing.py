@@ -1,9 +1,11 @@
 """Workers that are kept without work: spare capacity, and their replacement for drift or price."""
 
+import math
 from dataclasses import replace
 
 import pytest
 
+from raytide.sim.invariants import Invariants
 from tests.support import (
     config,
     demand,
@@ -66,6 +68,13 @@ def test_spare_capacity_gives_up_a_quota_that_work_needs():
     run_until_placed(w, w.ray.submit(shape(GPU=1)), 200)
 
 
+def test_the_spare_stays_away_while_work_is_over_the_quota():
+    w = world({**CPU8, "gpu": kind(CPU=16, GPU=1)}, {"cpu_quota": 8}, policy={"spare": {"CPU": 8}})
+    w.ray.submit(shape(GPU=1))
+    w.run(1000)
+    assert ever_launched(w) == {"cpu8": 1}
+
+
 def test_a_worker_for_real_work_keeps_its_timeout_while_the_spare_gives_way():
     types = {"cpu": kind(0.2, CPU=1), "gpu": kind(2.0, GPU=1)}
     w = world(types, idle_timeout_minutes=10, policy={"spare": {"CPU": 1}, "max_price_per_hour": 3})
@@ -118,7 +127,53 @@ def test_an_edit_that_breaks_the_type_costs_one_worker_at_most(fault, least, mos
     w.configure(config(imaged("broken", least, most), idle_timeout_minutes=600))
     w.run(4000)
     assert images(w).count("old") == left
-    assert "once a can be launched again" in w.status.problems["drift"]
+    assert "once a new a has had room to start" in w.status.problems["drift"]
+
+
+def test_a_broken_edit_never_erodes_the_old_workers():
+    def types(image):
+        return {**imaged(image, least=0), "b": kind(3.0, CPU=1)}
+
+    w = world(types("old"), max_workers=5)
+    w.ray.floor = (demand(5, CPU=1),)
+    w.run(40)
+    w.cloud.weather.crashes_on_boot = {"a"}
+    w.tuning, w.skips_calm = replace(w.tuning, tick_s=60), True
+    w.configure(config(types("broken"), max_workers=5))
+    w.run(3 * 3600)
+    assert sum(node.drifted for node in w.status.nodes) == 4
+
+
+def test_an_edit_that_hangs_is_tried_ever_more_rarely_while_the_minimum_stands():
+    w = world(imaged("old", least=1))
+    w.run(100)
+    w.cloud.weather.boot_s = lambda _: math.inf
+    w.tuning, w.skips_calm = replace(w.tuning, tick_s=60), True
+    w.configure(config(imaged("broken", least=1)))
+    w.run(6 * 3600)
+    assert ever_launched(w) == {"a": 1 + 5}
+    assert images(w) == ["old"]
+
+
+def test_an_edit_goes_through_at_a_full_quota():
+    w = world(imaged("old", least=4), {"cpu_quota": 4})
+    w.run(40)
+    w.configure(config(imaged("new", least=4)))
+    w.run(900)
+    assert images(w) == ["new"] * 4
+
+
+def test_a_trial_and_a_swap_do_not_both_take_the_last_place():
+    w = world({**imaged("old", least=1), "dear": kind(2.0, X=1)}, max_workers=3)
+    Invariants(w)
+    w.ray.floor = (demand(1, X=1),)
+    w.run(200)
+    w.config = config(
+        {**imaged("new", least=1), "dear": kind(2.0, X=1), "cheap": kind(X=1)}, max_workers=3
+    )
+    w.crash()
+    w.run(300)
+    assert machines(w) == {"a": 1, "cheap": 1}
 
 
 def test_no_disruption_means_no_replacement():

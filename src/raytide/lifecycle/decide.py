@@ -76,6 +76,7 @@ def _plan(draft: Draft, scaling: Scaling) -> Plan:
         claims=draft.claims,
         batches=draft.batches,
         backoffs=draft.backoffs,
+        trials=draft.trials,
         notices=draft.notices,
         ledger=_bill(draft),
         teardown=draft.teardown,

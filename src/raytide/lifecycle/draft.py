@@ -28,6 +28,7 @@ class Draft:
         self.claims = dict(snapshot.state.claims)
         self.batches = dict(snapshot.state.batches)
         self.backoffs = dict(snapshot.state.backoffs)
+        self.trials = dict(snapshot.state.trials)
         self.notices = dict(snapshot.state.notices)
         self.teardown = snapshot.state.teardown
         self.teardown_reason = snapshot.state.teardown_reason

@@ -1,18 +1,20 @@
 """Replaces the workers of an edited type: idle ones, a few at a time, once the edit has worked."""
 
 import math
+from dataclasses import replace
 
 from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.replicas import Unit
 from raytide.lifecycle.scale_down import ScaleDown
 from raytide.lifecycle.scale_up import open_claims
-from raytide.model.claims import ALIVE, JOINED, LEAVING, PENDING, Claim, Phase
-from raytide.model.reasons import Reason, Why
+from raytide.model.claims import ALIVE, JOINED, LEAVING, PENDING, Claim, Phase, Trial
+from raytide.model.reasons import RAISE_QUOTA, Reason, Why
 from raytide.model.text import plural
 from raytide.planning.problem import Problem, Purchase
 
 DRIFT = Reason(Why.DRIFT, "its type was edited")
 TRIAL = Reason(Why.DRIFT, "to see that the edited type starts, before its old workers go")
+FIRST_RETRY_S, LAST_RETRY_S = 60.0, 6 * 3600.0  # a trial that hangs is billed
 # What a replacement is launched for: it takes the place of a node that was idle, yet kept.
 STANDING = (Why.MINIMUM, Why.FLOOR, Why.SPARE)
 REPLACED = (Why.DRIFT, Why.RIGHT_SIZING)
@@ -33,20 +35,25 @@ def disruptions_allowed(draft: Draft) -> int:
 
 
 class Drift:
-    def __init__(self, draft: Draft, proven: frozenset[str]) -> None:
-        """`proven` has the fingerprints with which a worker is known to have joined."""
+    def __init__(self, draft: Draft) -> None:
         self._draft = draft
-        drifted = [claim for claim in draft.within(JOINED) if draft.has_drifted(claim)]
+        joined = draft.within(JOINED)
+        drifted = [claim for claim in joined if draft.has_drifted(claim)]
         self._types = {c.node_type: draft.config.worker_types[c.node_type] for c in drifted}
-        self.proven = frozenset[str]()
+        started = {(c.node_type, c.fingerprint) for c in joined} if drifted else set()
+        before, draft.trials = draft.trials, {}
+        for name, node_type in self._types.items():
+            trial = before.get(name)
+            if trial is None or trial.fingerprint != node_type.fingerprint:
+                trial = Trial(node_type.fingerprint)
+            if not trial.passed and (name, trial.fingerprint) in started:
+                trial = replace(trial, passed=True)
+            draft.trials[name] = trial
         if drifted:
-            self.proven = proven | {
-                c.fingerprint for c in draft.within(JOINED) if not draft.has_drifted(c)
-            }
             draft.problems["drift"] = self._describe(drifted)
 
     @property
-    def trials(self) -> dict[str, Reason]:
+    def on_trial(self) -> dict[str, Reason]:
         pending = self._draft.within(PENDING) if self._types else ()
         return {c.id: TRIAL for c in pending if c.reason == TRIAL and c.node_type in self._types}
 
@@ -58,7 +65,7 @@ class Drift:
             name = unit[0].node_type
             if allowed <= 0 or not draft.has_drifted(unit[0]) or not down.has_settled(unit):
                 continue
-            if self._types[name].fingerprint not in self.proven:
+            if not draft.trials[name].passed:
                 if self._try_out(unit, down, problem):
                     return
             elif name not in draft.backoffs and down.remove(unit, DRIFT):
@@ -66,16 +73,28 @@ class Drift:
 
     def _try_out(self, unit: Unit, down: ScaleDown, problem: Problem) -> bool:
         """If the edit broke the type, the old workers are all that there is."""
-        draft, node_type = self._draft, self._types[unit[0].node_type]
-        offer = next(offer for offer in problem.offers if offer.node_type is node_type)
-        backoff = draft.backoffs.get(node_type.name)
-        under_way = any(c.node_type == node_type.name for c in draft.within(PENDING | LEAVING))
-        if under_way or (backoff and not draft.reached(backoff.until)):
+        draft, name = self._draft, unit[0].node_type
+        node_type, trial, backoff = self._types[name], draft.trials[name], draft.backoffs.get(name)
+        if any(claim.node_type == name for claim in draft.within(PENDING | LEAVING)):
             return False
-        affordable = node_type.price_per_hour * node_type.hosts <= problem.price_room
-        if affordable and min(offer.room, problem.room) >= node_type.hosts:
-            return bool(open_claims(draft, (Purchase(node_type.name, node_type.hosts, ()),), TRIAL))
-        return not backoff and down.remove(unit, DRIFT)
+        if backoff and not draft.reached(backoff.until):
+            return False
+        room = min(problem.room, *(o.room for o in problem.offers if o.node_type is node_type))
+        lacks = node_type.price_per_hour * node_type.hosts - problem.price_room
+        fits = room >= node_type.hosts and lacks <= 0
+        over_quota = backoff is not None and backoff.reason.advice == RAISE_QUOTA
+        helps = over_quota or not (fits or backoff)
+        if helps and not trial.gave_way and lacks <= sum(claim.price_per_hour for claim in unit):
+            if gave_way := down.remove(unit, DRIFT):
+                draft.trials[name] = replace(trial, gave_way=True)
+            return gave_way
+        if not fits or not draft.reached(trial.retry_at):
+            return False
+        delay_s = min(FIRST_RETRY_S * 4 ** min(trial.launches, 10), LAST_RETRY_S)
+        draft.trials[name] = replace(
+            trial, launches=trial.launches + 1, retry_at=draft.now + delay_s
+        )
+        return bool(open_claims(draft, (Purchase(name, node_type.hosts, ()),), TRIAL))
 
     def _describe(self, drifted: list[Claim]) -> str:
         draft, limit = self._draft, self._draft.config.policy.max_disruption
@@ -83,7 +102,10 @@ class Drift:
             pace = f"not replaced, as {draft.halt.text if draft.halt else 'max_disruption is 0'}"
         else:
             pace = f"replaced as they fall idle, within max_disruption: {limit}"
-            if failing := sorted(self._types.keys() & draft.backoffs.keys()):
-                pace += f", once {', '.join(failing)} can be launched again"
+            held = [
+                n for n, trial in draft.trials.items() if not trial.passed or n in draft.backoffs
+            ]
+            if held:
+                pace += f", once a new {' and a new '.join(held)} has had room to start, and joined"
         subject = plural(len(drifted), "worker")
         return f"Launched before their type was edited: {subject}. They are {pace}."

@@ -1,9 +1,10 @@
 """A worker that the cloud will take back gets no more work, and its replacement starts at once."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from raytide.lifecycle.draft import Draft
-from raytide.model.claims import Claim, Phase
+from raytide.model.claims import ALIVE, Claim, Phase
 from raytide.model.demand import Constraint, Demand, Shape
 from raytide.model.plan import EventKind
 from raytide.model.provider import Machine
@@ -12,6 +13,7 @@ from raytide.model.reasons import Reason, Why
 from raytide.model.resources import GPU, UNIT, Amounts
 from raytide.model.text import duration
 
+GPU_MODEL = "accelerator_type:"
 PIECES = (1, 2, 4, 8, 16, 32)
 
 
@@ -60,23 +62,36 @@ def work_to_rehouse(draft: Draft) -> Iterator[Demand]:
         # Ray does not say which labels the work asked for, so a node with the same is safest.
         alike = tuple(Constraint(key, (value,)) for key, value in node_type.labels)
         if used:
-            piece, count = _in_pieces(draft, used)
-            yield Demand(Shape(piece, (alike, ()) if alike else ((),)), count)
+            for piece, count in _in_pieces(used, _launchable(draft)):
+                yield Demand(Shape(piece, (alike, ()) if alike else ((),)), count)
 
 
-def _in_pieces(draft: Draft, used: Mapping[str, int]) -> tuple[Amounts, int]:
+def _launchable(draft: Draft) -> list[dict[str, int]]:
+    existing = Counter(claim.node_type for claim in draft.within(ALIVE))
+    failing = {name for name, backoff in draft.backoffs.items() if backoff.until > draft.now}
+    return [
+        dict(node_type.amounts)
+        for name, node_type in draft.config.worker_types.items()
+        if existing[name] < node_type.max_workers and name not in failing
+    ]
+
+
+def _in_pieces(used: Mapping[str, int], sizes: list[dict[str, int]]) -> list[tuple[Amounts, int]]:
     """Whole, so that each task is sure to fit, unless only smaller types can be launched."""
-    types = draft.config.worker_types.values()
-    sizes = [dict(t.amounts) for t in types if t.max_workers and t.name not in draft.backoffs]
 
-    def piece(count: int) -> Amounts:
+    def split(count: int) -> list[tuple[Amounts, int]]:
         parts = {name: -(-amount // count) for name, amount in used.items()}
-        if parts.get(GPU, 0) > UNIT:
-            parts[GPU] = -(-parts[GPU] // UNIT) * UNIT
-        return tuple(parts.items())
+        if GPU not in used:
+            return [(tuple(parts.items()), count)]
+        # No more pieces ask for a GPU than there are GPUs in use.
+        with_gpu = min(count, -(-used[GPU] // UNIT))
+        share = -(-used[GPU] // with_gpu)
+        parts[GPU] = share if share < UNIT else -(-share // UNIT) * UNIT
+        plain = tuple(p for p in parts.items() if p[0] != GPU and not p[0].startswith(GPU_MODEL))
+        pieces = [(tuple(parts.items()), with_gpu), (plain, count - with_gpu)]
+        return [(piece, n) for piece, n in pieces if piece and n]
 
-    def fits(count: int) -> bool:
-        return any(all(size.get(name, 0) >= n for name, n in piece(count)) for size in sizes)
+    def fits(piece: Amounts) -> bool:
+        return any(all(size.get(name, 0) >= n for name, n in piece) for size in sizes)
 
-    count = next(filter(fits, PIECES), 1)
-    return piece(count), count
+    return next((s for s in map(split, PIECES) if all(fits(piece) for piece, _ in s)), split(1))

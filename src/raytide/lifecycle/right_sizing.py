@@ -86,11 +86,12 @@ class RightSizing:
         self._draft, self._present, self._uses, self._planner = draft, present, uses, planner
         self._unmet = _unmet(solution)
 
-    def start(self, units: list[Unit], down: ScaleDown) -> None:
+    def start(self, units: list[Unit], down: ScaleDown) -> bool:
+        """Returns whether a swap has begun."""
         draft = self._draft
         under_way = any(claim.successors for claim in draft.within(JOINED))
         if under_way or (allowed := disruptions_allowed(draft)) <= 0:
-            return
+            return False
         dearest = max(units, key=_price)
         for choice in [units, [dearest]] if len(units) > 1 else [units]:
             swap = self._cheaper(choice)
@@ -105,7 +106,8 @@ class RightSizing:
                 continue
             for claim_id, shares in swap.staying.items():
                 draft.update(draft.claims[claim_id], shares=shares)
-            return
+            return True
+        return False
 
     def _cheaper(self, units: list[Unit]) -> Swap | None:
         solution = self._planner(problem := self._without(units))

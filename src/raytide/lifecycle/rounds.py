@@ -47,9 +47,8 @@ class TwoRounds:
             self._watched, tuple(self._run_times.items()), tuple(self._first_halves.items())
         )
 
-    def purchases(
-        self, problem: Problem, for_all: tuple[Purchase, ...], planner: Planner
-    ) -> tuple[Purchase, ...]:
+    def purchases(self, problem: Problem, planner: Planner) -> tuple[Purchase, ...]:
+        for_all = planner(problem).purchases
         if not for_all or not self._draft.config.policy.short_tasks_in_two_rounds:
             return for_all
         short = {d.shape for d in problem.demands if d.count > 1 and self._is_short(d.shape)}
@@ -97,7 +96,9 @@ class TwoRounds:
             and claim.joined_at - claim.created_at >= MIN_BOOT_S
         ):
             node, boot_s = draft.nodes[claim_id], claim.joined_at - claim.created_at
-            busy_s = draft.now - draft.idle_s(node) - claim.joined_at
+            # From the reading's own time, or a worker that ran nothing could seem to have.
+            read_at = draft.snapshot.reading.began_at if draft.snapshot.reading else draft.now
+            busy_s = read_at - draft.idle_s(node) - claim.joined_at
             # Idleness counts once Ray has had its moment to send work.
             over = node.status is NodeStatus.IDLE and draft.idle_s(node) >= draft.tuning.settle_s
             if not over and busy_s < LONG * rounds * boot_s:

@@ -37,6 +37,10 @@ class ScaleDown:
         claims = serving(draft)
         self._open = {unit[0].id: unit for unit in units_of(claims)}
         self._staying = Counter(claim.node_type for claim in claims)
+        # The first worker of an edited type may never join, so no old one leaves on its account.
+        self._on_trial = Counter(
+            c.node_type for c in claims if c.phase in PENDING and c.reason.code is Why.DRIFT
+        )
         self._price = draft.config.head.price_per_hour + sum(c.price_per_hour for c in claims)
         self._drain_slots = draft.tuning.max_drains - len(draft.within({Phase.DRAINING}))
         self.drains: list[Claim] = []
@@ -187,7 +191,8 @@ class ScaleDown:
         node_type = self._draft.config.worker_types[unit[0].node_type]
         # What is left of a replica after a refused drain is not worth keeping.
         whole = len(unit) == node_type.hosts
-        return whole and self._staying[node_type.name] - len(unit) < node_type.min_workers
+        sure = self._staying[node_type.name] - self._on_trial[node_type.name]
+        return whole and sure - len(unit) < node_type.min_workers
 
     def _work_on(self, claim: Claim) -> Reason | None:
         node = self._draft.nodes.get(claim.id)

@@ -20,7 +20,10 @@ from raytide.model.plan import Waiting
 from raytide.model.ray import RayState
 from raytide.model.reasons import Reason, Why
 from raytide.model.snapshot import Memory
-from raytide.planning.problem import Planner, Solution
+from raytide.planning.problem import Planner, Problem, Solution
+
+# While a refused type is tried again, its demand looks served. The spare waits for the answer.
+SPARE_AGAIN_AFTER_S = 30.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,27 +44,33 @@ def scale(draft: Draft, ray: RayState, planner: Planner, may_remove: bool) -> Sc
     present = situation(draft, ray, without_fragments(memory, {}))
     try:
         solution = planner(present.problem)
-        sure, purchases = present.problem, solution.purchases
-        if purchases and memory.recently_free:
-            # Keep nodes for all the demand that shows, but buy only for what is surely there.
-            sure = situation(draft, ray, without_fragments(memory, hopeful_free(memory))).problem
-            purchases = planner(sure).purchases
-            draft.look_again()
-        purchases = rounds.purchases(sure, purchases, planner)
-        uses = _uses(present, solution)
+        if memory.crowded and not solution.crowded:
+            memory = replace(memory, spare_again_at=draft.now + SPARE_AGAIN_AFTER_S)
+        purchases = solution.purchases
+        if purchases:
+            sure = _worth_buying_for(draft, ray, present.problem, solution, memory)
+            purchases = rounds.purchases(sure, planner)
+        uses, buying = _uses(present, solution), bool(solution.purchases)
         idle = right_sizing.candidates(draft, down, uses) if may_remove else []
-        if idle and not solution.purchases and draft.reached(memory.right_size_at):
+        if idle and not buying and draft.reached(memory.right_size_at):
             memory = replace(memory, right_size_at=draft.now + right_sizing.LOOK_EVERY_S)
-            RightSizing(draft, present, solution, uses, planner).start(idle, down)
+            buying = RightSizing(draft, present, solution, uses, planner).start(idle, down)
     except Exception as error:  # noqa: BLE001 - a fault in planning must not stop the clean-up
         draft.problems["planner"] = f"Planning failed, so scaling is paused: {error!r}"
         return Scaling(memory, drains=tuple(down.drains))
 
     if solution.fallback:
         draft.problems["planner"] = f"A simpler plan is in use, after {solution.fallback}."
-    drift = Drift(draft, memory.proven)
+    drift = Drift(draft)
     if may_remove:
-        _release(draft, down, drift, present, solution, uses)
+        needed = drift.on_trial | _needed(draft, down, solution, uses)
+        if not buying:  # what is missing comes first, and has changed the room that is left
+            drift.replace(down, present.problem)
+            release_stand_ins(draft, down, needed)
+        if squeeze := solution.squeeze:
+            pairs = zip(present.members, squeeze.spared, strict=True)
+            down.make_room(squeeze, needed, {c.id for claims, n in pairs for c in claims[:n]})
+        down.release_unneeded(needed, spare_yields=solution.crowded)
     rounds.opened(open_claims(draft, purchases))
     placing = tuple(w.demand.shape for w in solution.waiting if w.reason.code is Why.BEING_PLACED)
     memory = replace(
@@ -69,25 +78,27 @@ def scale(draft: Draft, ray: RayState, planner: Planner, may_remove: bool) -> Sc
         unneeded_since=down.unneeded_since,
         being_placed=placing,
         rounds=rounds.memory,
-        proven=drift.proven,
+        crowded=solution.crowded,
     )
     return Scaling(memory, tuple(map(rounds.explained, solution.waiting)), tuple(down.drains))
 
 
-def _release(
-    draft: Draft, down: ScaleDown, drift: Drift, present: Situation, solution: Solution, uses: Uses
-) -> None:
-    needed = drift.trials | dict(_awaiting_their_group(draft, solution))
+def _worth_buying_for(
+    draft: Draft, ray: RayState, problem: Problem, solution: Solution, memory: Memory
+) -> Problem:
+    """Nodes are kept for all the demand that shows, but bought only for what is surely there."""
+    if memory.recently_free:
+        problem = situation(draft, ray, without_fragments(memory, hopeful_free(memory))).problem
+        draft.look_again()
+    # A plan for less demand could find room for the spare, which the whole plan would cancel.
+    yields = solution.crowded or not draft.reached(memory.spare_again_at)
+    return replace(problem, headroom=()) if yields else problem
+
+
+def _needed(draft: Draft, down: ScaleDown, solution: Solution, uses: Uses) -> dict[str, Reason]:
+    needed = dict(_awaiting_their_group(draft, solution))
     needed |= right_sizing.finish_swaps(draft, down, uses)
-    needed |= {claim_id: reason_for(shares) for claim_id, shares in uses.items()}
-    if not solution.purchases:  # what is missing comes first
-        drift.replace(down, present.problem)
-        release_stand_ins(draft, down, needed)
-    if squeeze := solution.squeeze:
-        pairs = zip(present.members, squeeze.spared, strict=True)
-        spared = {claim.id for claims, count in pairs for claim in claims[:count]}
-        down.make_room(squeeze, needed, spared)
-    down.release_unneeded(needed, spare_yields=solution.crowded)
+    return needed | {claim_id: reason_for(shares) for claim_id, shares in uses.items()}
 
 
 def _uses(present: Situation, solution: Solution) -> Uses:

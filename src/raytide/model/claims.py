@@ -82,3 +82,14 @@ class Backoff:
     first_at: float
     last_at: float
     until: float
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """Whether an edited type starts. It is kept for as long as the type has old workers."""
+
+    fingerprint: str
+    passed: bool = False
+    launches: int = 0
+    retry_at: float = 0.0
+    gave_way: bool = False  # an old worker left to make room for it

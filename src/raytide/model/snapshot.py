@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from raytide.model.claims import Backoff, Batch, Claim
+from raytide.model.claims import Backoff, Batch, Claim, Trial
 from raytide.model.config import ClusterConfig
 from raytide.model.demand import Shape
 from raytide.model.ledger import Ledger
@@ -20,6 +20,7 @@ class State:
     claims: Mapping[str, Claim] = field(default_factory=dict)
     batches: Mapping[str, Batch] = field(default_factory=dict)
     backoffs: Mapping[str, Backoff] = field(default_factory=dict)
+    trials: Mapping[str, Trial] = field(default_factory=dict)  # by type
     ledger: Ledger = field(default_factory=Ledger)
     notices: Mapping[str, float] = field(default_factory=dict)  # by warning: the cap it was for
     teardown: bool = False
@@ -61,7 +62,8 @@ class Memory:
     gpu_doubts: Mapping[str, GpuDoubt] = field(default_factory=dict)  # by Ray node
     unneeded_since: Mapping[str, float] = field(default_factory=dict)
     rounds: Rounds = field(default_factory=Rounds)
-    proven: frozenset[str] = frozenset()  # the fingerprints of edited types that have started
+    crowded: bool = False  # the last plan gave up the spare room
+    spare_again_at: float = 0.0
     right_size_at: float = 0.0
     unused_since: float | None = None  # of the whole cluster
     drivers_ever: int = 0

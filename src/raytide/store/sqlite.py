@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from raytide.errors import ClusterError
-from raytide.model.claims import Backoff, Batch, Claim
+from raytide.model.claims import Backoff, Batch, Claim, Trial
 from raytide.model.history import Sample
 from raytide.model.ledger import Ledger
 from raytide.model.plan import Event
@@ -30,6 +30,7 @@ CODECS: dict[str, TypeAdapter[Any]] = {
     "claim": TypeAdapter(Claim),
     "batch": TypeAdapter(Batch),
     "backoff": TypeAdapter(Backoff),
+    "trial": TypeAdapter(Trial),
     "ledger": TypeAdapter(Ledger),
     "notice": TypeAdapter(float),
     "teardown": TypeAdapter(bool),
@@ -71,6 +72,7 @@ class SqliteStore:
                 claims=self._records("claim"),
                 batches=self._records("batch"),
                 backoffs=self._records("backoff"),
+                trials=self._records("trial"),
                 ledger=self._records("ledger").get("", Ledger()),
                 notices=self._records("notice"),
                 teardown=self._records("teardown").get("", False),
@@ -181,6 +183,7 @@ def _kinds(state: State) -> list[tuple[str, Mapping[str, Any]]]:
         ("claim", state.claims),
         ("batch", state.batches),
         ("backoff", state.backoffs),
+        ("trial", state.trials),
         ("ledger", {"": state.ledger}),
         ("notice", state.notices),
         ("teardown", {"": state.teardown}),
