@@ -174,15 +174,20 @@ def day():
 
 
 def month():
-    """A burst of 30 shapes every ten minutes, which soon fills both the events and the history."""
-    random, kinds = Random(0), cases.shapes(30, Random(0))
+    """Forty workers that fill and empty every few minutes, and ten more that come and go."""
+    name = "gpu1x8-0"
+    kind = cases.catalogue()[name]
+    # Many resources make for large samples, so that the history is full well within the month.
+    kind["resources"] |= {f"custom_resource_{k}": 1 for k in range(5)}
+    config = traces.config_of({name: kind})
+    node_type = replace(config.worker_types[name], min_workers=40, idle_timeout_s=30)
+    config = replace(config, worker_types={name: node_type})
+    whole_node = Shape(amounts(kind["resources"]))
     rows = [
-        Submission(at_s, random.uniform(20, 200), Shape(amounts(kind["resources"])))
-        for at_s in range(0, 30 * traces.DAY, 600)
-        for kind in kinds
+        Submission(at_s, 200, whole_node, 40 if at_s % 1200 else 50)
+        for at_s in range(0, 30 * traces.DAY, 300)
     ]
-    types = {name: kind for name, kind in cases.catalogue().items() if name == "gpu8x192-0"}
-    world = replay_of(traces.config_of(types), tuple(rows), Conditions(), seed=0).world
+    world = replay_of(config, tuple(rows), Conditions(), seed=0).world
     with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
         world.store = SqliteStore(Path(directory) / "state.db")
         world.crash(down_s=0)  # the next controller takes the new store

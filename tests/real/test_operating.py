@@ -33,6 +33,7 @@ def test_edits_apply_live_and_a_bad_one_only_shows(rig):
 
 
 @pytest.mark.core_loop
+@pytest.mark.slow
 def test_ray_status_and_the_dashboard_show_pending_and_failed_nodes(rig):
     switches = plugin.install(rig)
     (switches / "sold-out-scarce").touch()

@@ -67,6 +67,7 @@ def test_a_signal_takes_the_cluster_down(rig, number):
     assert_no_trace(rig)
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_the_head_starts_leaves_nothing(rig):
     run = rig.start("run", rig.write(TYPES), "--", "true")
     wait_for(lambda: any(process.name() == "gcs_server" for process in rig.processes()))

@@ -56,6 +56,7 @@ def test_an_actor_gets_a_worker_with_the_declared_resources(cluster, driver):
 
 
 @pytest.mark.core_loop
+@pytest.mark.slow
 def test_a_placement_group_gets_all_its_nodes(cluster, driver):
     driver.do("group = placement_group([{'CPU': 1}] * 2, strategy='STRICT_SPREAD')")
     driver.do("assert group.wait(120)")
@@ -68,6 +69,7 @@ def test_a_label_selector_gets_a_worker_with_that_label(driver):
 
 
 @pytest.mark.core_loop
+@pytest.mark.slow
 def test_request_resources_holds_a_worker_until_it_is_cleared(cluster, driver):
     driver.do("request_resources(num_cpus=3)")
     cluster.wait_for_workers(("cheap", "idle"))
@@ -79,6 +81,7 @@ def test_request_resources_holds_a_worker_until_it_is_cleared(cluster, driver):
     driver.do("request_resources(num_cpus=0)")
 
 
+@pytest.mark.slow
 def test_a_zero_cpu_actor_and_an_object_each_keep_their_node(cluster, driver):
     driver.do("""
         actor = Actor.options(num_cpus=0, label_selector={'zone': 'b'}).remote()

@@ -1,6 +1,7 @@
 """One command, run as a Ray job on a cluster of this machine."""
 
 import contextlib
+import re
 import secrets
 import shlex
 import time
@@ -8,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from raytide.errors import ClusterError
+from raytide.files import tail
 from raytide.local import head
 from raytide.local.home import ClusterDir, Record
 from raytide.raylink.jobs import JobInfo, JobsApi, JobUnknownError
@@ -21,7 +23,9 @@ class Job:
     def __init__(self, directory: ClusterDir, record: Record, command: Sequence[str]) -> None:
         self._api = JobsApi(directory.access(record, record.dashboard_address))
         self._id = f"raytide-{secrets.token_hex(6)}"
-        self._log = head.temp_dir(record) / f"session_latest/logs/job-driver-{self._id}.log"
+        logs = head.temp_dir(record) / "session_latest/logs"
+        self._log = logs / f"job-driver-{self._id}.log"
+        self._supervisor_log = logs / f"jobs/supervisor-{self._id}.log"
         # Ray opens the log with lines of its own. The command's output follows this marker.
         self._marker = f"\n{self._id}:\n".encode()
         self._offset: int | None = None
@@ -47,7 +51,7 @@ class Job:
                 raise
             return None
         self._answered_at = time.monotonic()
-        return _exit_code(info) if info.ended else None
+        return _exit_code(info, self._supervisor_log) if info.ended else None
 
     def new_output(self) -> Iterator[bytes]:
         with contextlib.suppress(FileNotFoundError), self._log.open("rb") as log:
@@ -74,10 +78,13 @@ class Job:
                     time.sleep(0.1)
 
 
-def _exit_code(info: JobInfo) -> int:
+def _exit_code(info: JobInfo, supervisor_log: Path) -> int:
     if info.status == "SUCCEEDED":
         return 0
-    if not info.exit_code:
+    # Older Ray drops the code if the output is not UTF-8, but has logged it by then.
+    logged = re.search(r"exited with code (-?\d+)", tail(supervisor_log))
+    code = info.exit_code or (int(logged[1]) if logged else None)
+    if not code:
         cause = info.message.strip().partition("\n")[0]
         raise ClusterError(f"the job ended as {info.status} with no exit code. {cause}")
-    return 128 - info.exit_code if info.exit_code < 0 else info.exit_code
+    return 128 - code if code < 0 else code
