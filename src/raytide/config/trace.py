@@ -32,6 +32,7 @@ ALIASES = {
 BYTE_UNITS = ("bytes", "kb", "kib", "mb", "mib", "gb", "gib", "tb", "tib")
 UNITS = {"submit": tuple(SECONDS), "duration": tuple(SECONDS), "memory": BYTE_UNITS}
 NUMERIC = ("submit", "duration", "count", "cpu", "gpu", "memory")
+NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][+-]?\d\d?)?")
 SERIAL_DATE = re.compile(r"[45]\d{4}([.,]\d+)?")  # days since 1900
 # Each spelling of a heading, with its column and the unit that it gives to bare numbers.
 HEADINGS = {
@@ -99,13 +100,7 @@ class _Reader:
         self._numbers = Numbers({row[c] for row in rows for c in numeric}, sheet.separator)
         self._last_s = 0.0
         self._shapes: dict[tuple[str, ...], Shape] = {}
-        days = {cell[:5] for cell in times if SERIAL_DATE.fullmatch(cell)}
-        unclear = len(set(times)) > 1 and all(map(SERIAL_DATE.fullmatch, times))
-        if (
-            unclear
-            and not self._units["submit"]
-            and int(max(days)) - int(min(days)) <= MAX_SPAN_DAYS
-        ):
+        if not self._units["submit"] and _could_be_serial_dates(set(times)):
             raise ValueError(
                 "`submit` could be seconds, or a spreadsheet's dates as numbers. "
                 "Head the column submit_s or submit_days."
@@ -146,10 +141,7 @@ class _Reader:
 
     def _number(self, column: str, cell: str) -> float:
         plain = self._numbers.plain(cell)
-        if (
-            not re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)([eE][+-]?\d\d?)?", plain)
-            or float(plain) == math.inf
-        ):
+        if not NUMBER.fullmatch(plain) or float(plain) == math.inf:
             raise ValueError(f"`{column}` must be a number, 0 or more, and is `{cell[:40]}`.")
         return float(plain)
 
@@ -190,6 +182,12 @@ class _Reader:
         if not (resources := amounts_of(given)):
             raise ValueError("this row asks for nothing. Give it cpu, gpu, memory or resources.")
         return Shape(resources, selectors_of(row["labels"]))
+
+
+def _could_be_serial_dates(cells: set[str]) -> bool:
+    if len(cells) < 2 or not all(map(SERIAL_DATE.fullmatch, cells)):
+        return False
+    return int(max(cells)[:5]) - int(min(cells)[:5]) <= MAX_SPAN_DAYS
 
 
 def _strategy(cell: str) -> Strategy | None:
