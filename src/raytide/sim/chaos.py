@@ -184,7 +184,9 @@ class Chaos:
 
     def _last_event_at(self) -> float:
         events = self.world.store.events
-        return max(self.story[-1][0], events[-1].time if events else 0.0)
+        # A long backlog on few workers makes no events, and is progress all the same.
+        starts = (task.started_at or 0.0 for task in self._tasks if not task.done)
+        return max(self.story[-1][0], events[-1].time if events else 0.0, *starts)
 
     def _foreign_machine(self) -> SimMachine:
         tags = {TAG_KIND: "worker", TAG_NODE_TYPE: "small", "ray-cluster-name": "chaos"}
