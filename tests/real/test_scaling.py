@@ -64,6 +64,7 @@ def test_a_placement_group_gets_all_its_nodes(cluster, driver):
     driver.do("remove_placement_group(group)")
 
 
+@pytest.mark.slow
 def test_a_label_selector_gets_a_worker_with_that_label(driver):
     assert driver.get("node_type.options(label_selector={'zone': 'b'}).remote()") == "zoned"
 
@@ -104,6 +105,7 @@ def test_a_zero_cpu_actor_and_an_object_each_keep_their_node(cluster, driver):
 
 
 @pytest.mark.core_loop
+@pytest.mark.slow
 def test_a_killed_worker_is_replaced(cluster, driver):
     driver.do("actor = Actor.options(num_cpus=1, max_restarts=1, max_task_retries=-1).remote()")
     pid = driver.get("actor.pid.remote()")
