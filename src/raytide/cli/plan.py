@@ -13,7 +13,7 @@ from raytide.lifecycle.dry_run import dry_run
 from raytide.lifecycle.scale_up import reason_to_launch
 from raytide.local.view import describe_reason, describe_waiting
 from raytide.model.config import ClusterConfig
-from raytide.model.reasons import Why
+from raytide.model.reasons import SERVED, Why
 from raytide.model.text import money, plural
 from raytide.planning.problem import Solution
 
@@ -42,7 +42,6 @@ def _describe(config: ClusterConfig, solution: Solution) -> render.Json:
         launch[purchase.node_type] += purchase.count
     workers = sum(types[name].price_per_hour * count for name, count in launch.items())
     used = (config.head, *(types[name] for name in launch))
-    served = (Why.ON_ITS_WAY, Why.BEING_PLACED)
     return {
         "name": config.name,
         "launch": dict(launch),
@@ -61,7 +60,7 @@ def _describe(config: ClusterConfig, solution: Solution) -> render.Json:
         "on_head": [
             describe_waiting(w) for w in solution.waiting if w.reason.code is Why.BEING_PLACED
         ],
-        "waiting": [describe_waiting(w) for w in solution.waiting if w.reason.code not in served],
+        "waiting": [describe_waiting(w) for w in solution.waiting if w.reason.code not in SERVED],
     }
 
 

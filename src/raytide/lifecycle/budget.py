@@ -1,7 +1,7 @@
 """The two budgets: a price for each hour, and a total."""
 
 from raytide.lifecycle.draft import Draft
-from raytide.model.claims import ALIVE, Phase
+from raytide.model.claims import ALIVE, Phase, hourly_price
 from raytide.model.plan import EventKind
 from raytide.model.policy import WhenSpent
 from raytide.model.reasons import Reason, Why
@@ -16,7 +16,7 @@ def price_room(draft: Draft, phases: frozenset[Phase] = ALIVE) -> float:
     policy = draft.config.policy
     if policy.max_price_per_hour is None:
         return policy.price_cap
-    workers = sum(claim.price_per_hour for claim in draft.within(phases))
+    workers = hourly_price(draft.within(phases))
     return max(0.0, policy.price_cap - draft.config.head.price_per_hour - workers)
 
 

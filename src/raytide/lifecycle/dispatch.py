@@ -8,7 +8,7 @@ from raytide.lifecycle.budget import price_room
 from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.replicas import units_of
 from raytide.model import provider as tags
-from raytide.model.claims import ALIVE, JOINED, Batch, Claim, Phase
+from raytide.model.claims import ALIVE, JOINED, Batch, Claim, Phase, hourly_price
 from raytide.model.config import NodeType
 from raytide.model.plan import EventKind
 from raytide.model.provider import LaunchRequest
@@ -58,7 +58,7 @@ def dispatch_launches(draft: Draft) -> list[LaunchRequest]:
     # The plan kept to the cap, but the cap may have been lowered since.
     room = price_room(draft, ALIVE - {Phase.QUEUED})
     for unit in units_of(draft.within({Phase.QUEUED})):
-        room -= sum(claim.price_per_hour for claim in unit)
+        room -= hourly_price(unit)
         if allowance <= 0 or room < 0:
             break
         allowance -= len(unit)  # a replica is never split, and so may overshoot

@@ -7,7 +7,7 @@ from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.replicas import Unit
 from raytide.lifecycle.scale_down import ScaleDown
 from raytide.lifecycle.scale_up import open_claims
-from raytide.model.claims import ALIVE, JOINED, LEAVING, PENDING, Claim, Phase, Trial
+from raytide.model.claims import ALIVE, JOINED, LEAVING, PENDING, Claim, Phase, Trial, hourly_price
 from raytide.model.reasons import RAISE_QUOTA, Reason, Why
 from raytide.model.text import plural
 from raytide.planning.problem import Problem, Purchase
@@ -84,7 +84,7 @@ class Drift:
         fits = room >= node_type.hosts and lacks <= 0
         over_quota = backoff is not None and backoff.reason.advice == RAISE_QUOTA
         helps = over_quota or not (fits or backoff)
-        if helps and not trial.gave_way and lacks <= sum(claim.price_per_hour for claim in unit):
+        if helps and not trial.gave_way and lacks <= hourly_price(unit):
             if gave_way := down.remove(unit, DRIFT):
                 draft.trials[name] = replace(trial, gave_way=True)
             return gave_way

@@ -14,17 +14,16 @@ from raytide.lifecycle.replicas import Unit
 from raytide.lifecycle.scale_down import ScaleDown
 from raytide.lifecycle.scale_up import MIN_SAVING, open_claims
 from raytide.lifecycle.situation import Situation, serving
-from raytide.model.claims import JOINED, PENDING, Claim, Phase
+from raytide.model.claims import JOINED, PENDING, Phase, hourly_price
 from raytide.model.demand import Purpose, Share
 from raytide.model.ray import NodeStatus
-from raytide.model.reasons import Reason, Why
+from raytide.model.reasons import SERVED, Reason, Why
 from raytide.model.text import money, plural
 from raytide.planning.problem import Planner, Problem, Purchase, Solution
 
 LOOK_EVERY_S = 60.0
 RETRY_BLIND_AFTER_S = 6 * 3600.0
 STANDING_PURPOSES = (Purpose.FLOOR, Purpose.SPARE)
-SERVED = (Why.BEING_PLACED, Why.ON_ITS_WAY)
 AWAITING = Reason(Why.RIGHT_SIZING, "kept until a cheaper worker has taken its place")
 REPLACED = Reason(Why.RIGHT_SIZING, "cheaper workers take its place")
 
@@ -57,7 +56,8 @@ def finish_swaps(draft: Draft, down: ScaleDown, uses: Uses) -> Iterator[tuple[st
             for claim in unit:
                 draft.update(claim, successors=())
             continue
-        ready = all(draft.claims[c].phase is Phase.RUNNING for old in unit for c in old.successors)
+        successors = (draft.claims[c] for claim in unit for c in claim.successors)
+        ready = all(successor.phase is Phase.RUNNING for successor in successors)
         if ready and allowed > 0 and down.remove(unit, REPLACED):
             allowed -= len(unit)
         else:
@@ -92,7 +92,7 @@ class RightSizing:
         under_way = any(claim.successors for claim in draft.within(JOINED))
         if under_way or (allowed := disruptions_allowed(draft)) <= 0:
             return False
-        dearest = max(units, key=_price)
+        dearest = max(units, key=hourly_price)
         for choice in [units, [dearest]] if len(units) > 1 else [units]:
             swap = self._cheaper(choice)
             if swap is None:
@@ -117,7 +117,7 @@ class RightSizing:
             return None
         wanted = [(p.node_type, p.shares) for p in solution.purchases for _ in range(p.count)]
         old, staying = [], {}
-        for unit in sorted(units, key=_price):
+        for unit in sorted(units, key=hourly_price):
             same = [one for one in wanted if one[0] == unit[0].node_type][: len(unit)]
             if len(same) < len(unit):
                 old.append(unit)
@@ -126,7 +126,7 @@ class RightSizing:
                 wanted.remove(one)
                 staying[claim.id] = one[1]
         new = tuple(Purchase(name, n, shares) for (name, shares), n in Counter(wanted).items())
-        before = sum(map(_price, old))
+        before = sum(map(hourly_price, old))
         saves = before > 0 and self._price_of(new) <= before * (1 - MIN_SAVING)
         return Swap(old, new, staying) if saves else None
 
@@ -152,7 +152,7 @@ class RightSizing:
             offers=tuple(offers),
             supply=tuple(kind for kind in supply if kind.count),
             room=problem.room + len(gone),
-            price_room=problem.price_room + _price(list(gone.values())),
+            price_room=problem.price_room + hourly_price(gone.values()),
         )
 
     def _has_room(self, new: tuple[Purchase, ...]) -> bool:
@@ -173,7 +173,7 @@ class RightSizing:
     def _launch_first(self, swap: Swap) -> None:
         old = [claim for unit in swap.old for claim in unit]
         whom = old[0].id if len(old) == 1 else plural(len(old), "idle worker")
-        saving = money(_price(old) - self._price_of(swap.new))
+        saving = money(hourly_price(old) - self._price_of(swap.new))
         reason = Reason(Why.RIGHT_SIZING, f"in place of {whom}, to save {saving}/h")
         successors = open_claims(self._draft, swap.new, reason)
         for claim in old:
@@ -182,10 +182,6 @@ class RightSizing:
     def _price_of(self, new: tuple[Purchase, ...]) -> float:
         types = self._draft.config.worker_types
         return sum(types[p.node_type].price_per_hour * p.count for p in new)
-
-
-def _price(claims: list[Claim]) -> float:
-    return sum(claim.price_per_hour for claim in claims)
 
 
 def _unmet(solution: Solution) -> Counter[object]:

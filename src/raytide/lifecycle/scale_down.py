@@ -8,7 +8,7 @@ from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.replicas import Unit, units_of
 from raytide.lifecycle.scale_up import REPLICA, minimum_reason
 from raytide.lifecycle.situation import serving
-from raytide.model.claims import LEAVING, PENDING, Claim, Phase
+from raytide.model.claims import LEAVING, PENDING, Claim, Phase, hourly_price
 from raytide.model.demand import Purpose
 from raytide.model.plan import EventKind
 from raytide.model.ray import NodeStatus
@@ -41,7 +41,7 @@ class ScaleDown:
         self._on_trial = Counter(
             c.node_type for c in claims if c.phase in PENDING and c.reason.code is Why.DRIFT
         )
-        self._price = draft.config.head.price_per_hour + sum(c.price_per_hour for c in claims)
+        self._price = draft.config.head.price_per_hour + hourly_price(claims)
         self._drain_slots = draft.tuning.max_drains - len(draft.within({Phase.DRAINING}))
         self.drains: list[Claim] = []
         self.unneeded_since: dict[str, float] = {}
@@ -70,14 +70,14 @@ class ScaleDown:
         """Free places and money, from workers that have no work yet or any more."""
         leaving = self._draft.within(LEAVING)
         places = squeeze.places - len(leaving)
-        price = squeeze.price - sum(claim.price_per_hour for claim in leaving)
+        price = squeeze.price - hourly_price(leaving)
         units = self.least_missed_first(self.units)
         for unit in sorted(units, key=lambda unit: any(claim.id in needed for claim in unit)):
             stays = self.at_minimum(unit) or any(claim.id in spared for claim in unit)
             helps = places > 0 or (price > 0 and unit[0].price_per_hour > 0)
             if helps and not stays and self.remove(unit, MAKING_ROOM):
                 places -= len(unit)
-                price -= sum(claim.price_per_hour for claim in unit)
+                price -= hourly_price(unit)
 
     def release_unneeded(self, needed: Mapping[str, Reason], spare_yields: bool) -> None:
         """`needed` has the claims that the plan counts on."""
@@ -157,7 +157,7 @@ class ScaleDown:
         """From here on the unit counts as gone, whenever it really leaves."""
         self._keep(unit, meanwhile)
         self._staying[unit[0].node_type] -= len(unit)
-        self._price -= sum(claim.price_per_hour for claim in unit)
+        self._price -= hourly_price(unit)
         del self._open[unit[0].id]
 
     def _over_own_limit(self, name: str) -> str:

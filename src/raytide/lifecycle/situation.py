@@ -8,7 +8,7 @@ from raytide.lifecycle.budget import price_room
 from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.headroom import headroom
 from raytide.lifecycle.supply import classes_of
-from raytide.model.claims import ALIVE, LEAVING, PENDING, Claim, Phase
+from raytide.model.claims import ALIVE, LEAVING, PENDING, Claim, Phase, hourly_price
 from raytide.model.config import NodeType
 from raytide.model.ray import NodeStatus, RayState
 from raytide.model.reasons import Reason, Why
@@ -62,7 +62,7 @@ def situation(draft: Draft, ray: RayState, free: Mapping[str, Amounts]) -> Situa
         leaving=len(leaving),
         price_room=price_room(draft),
         max_price_per_hour=draft.config.policy.max_price_per_hour,
-        leaving_price=sum(claim.price_per_hour for claim in leaving),
+        leaving_price=hourly_price(leaving),
         gpu_nodes=draft.config.policy.gpu_nodes_for_cpu_work,
     )
     return Situation(problem, [members for _, members in classes])

@@ -1,5 +1,6 @@
 """A claim is the stored intent for one machine. It exists before the machine and outlives it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -60,6 +61,10 @@ class Claim:
     preempt_at: float | None = None
     stands_in_for: str = ""  # a cheaper type for the same, which could not be launched at the time
     successors: tuple[str, ...] = ()  # the cheaper workers that were launched in its place
+
+
+def hourly_price(claims: Iterable[Claim]) -> float:
+    return sum(claim.price_per_hour for claim in claims)
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,6 +46,8 @@ class Why(StrEnum):
     TEARDOWN = "teardown"
 
 
+SERVED = (Why.BEING_PLACED, Why.ON_ITS_WAY)  # the plan has a node for the request
+
 # Advice that the planner goes by: other workers, of any type, use up what the request waits for.
 RAISE_OVERALL = "Raise max_workers, or wait for running work to end."
 RAISE_PRICE = "Raise policy.max_price_per_hour, or wait for running work to end."

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from raytide.model.config import ClusterConfig
 from raytide.model.demand import Purpose
-from raytide.model.reasons import Why
+from raytide.model.reasons import SERVED, Why
 from raytide.model.trace import Trace
 from raytide.model.tuning import Tuning
 from raytide.sim.conditions import Conditions
@@ -23,7 +23,7 @@ MAX_COOL_DOWN_S = 3600.0
 LEAVING_S = 30.0
 STRIDE_S = 10.0
 WORK = (Purpose.WORK, Purpose.GROUP)
-TRYING = (Why.ON_ITS_WAY, Why.BEING_PLACED, Why.START_FAILED)
+TRYING = (*SERVED, Why.START_FAILED)
 
 
 class Replay:
