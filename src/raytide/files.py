@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 TAIL_BYTES = 8192
 LOG_DECORATION = re.compile(r"\x1b\[[0-9;]*m")
+EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception): .*", re.MULTILINE)
 
 
 def write_private(path: Path, content: bytes) -> None:
@@ -33,5 +34,8 @@ def tail(path: Path) -> str:
         return ""
 
 
-def last_line(path: Path) -> str:
-    return tail(path).rpartition("\n")[2][-300:]
+def last_words(path: Path) -> str:
+    """Why a process died: its last exception, since libraries may go on talking after it."""
+    text = tail(path)
+    exceptions = EXCEPTION.findall(text)
+    return exceptions[-1][:300] if exceptions else text.rpartition("\n")[2][-300:]

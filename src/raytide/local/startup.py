@@ -11,7 +11,7 @@ from pathlib import Path
 
 from raytide import processes
 from raytide.errors import ClusterError, UsageError
-from raytide.files import last_line, write_private
+from raytide.files import last_words, write_private
 from raytide.local.edits import check_edit, saved_config
 from raytide.local.head import HEAD
 from raytide.local.home import ClusterDir, Record, cluster_dirs, unwritable
@@ -95,7 +95,7 @@ def await_ready(directory: ClusterDir, is_new: bool) -> None:
             raise ClusterError(f"{directory.name} was taken down while it was starting.")
         dead = [role for role in (HEAD, CONTROLLER, SUPERVISOR) if _has_died(directory, role)]
         if dead and is_new:
-            cause = last_line(directory.output(dead[0])) or "it was killed"
+            cause = last_words(directory.output(dead[0])) or "it was killed"
             raise ClusterError(f"The {dead[0]} of {directory.name} failed to start: {cause}")
         problems = []
         if not dead and has_started(directory.output(HEAD)):
@@ -105,7 +105,7 @@ def await_ready(directory: ClusterDir, is_new: bool) -> None:
                 return
             problems = list(status.problems.values())
         if time.monotonic() > deadline:
-            cause = " ".join(problems) or last_line(directory.output(dead[0] if dead else HEAD))
+            cause = " ".join(problems) or last_words(directory.output(dead[0] if dead else HEAD))
             raise ClusterError(f"{directory.name} is not up after {START_TIMEOUT_S:.0f} s. {cause}")
         time.sleep(0.05)
 

@@ -4,7 +4,7 @@ import time
 from contextlib import closing
 from typing import Any
 
-from raytide.files import last_line
+from raytide.files import last_words
 from raytide.local.head import HEAD
 from raytide.local.home import ClusterDir, Record
 from raytide.local.supervisor import CONTROLLER, SUPERVISOR
@@ -60,7 +60,7 @@ def describe_cluster(directory: ClusterDir, record: Record) -> Json:
             problems["controller"] = (
                 "The controller is not running, so this is the last that it saw. "
                 "If it does not come back by itself, run `raytide up` again. "
-                + last_line(directory.output(CONTROLLER))
+                + last_words(directory.output(CONTROLLER))
             ).strip()
     if state == "up" and not running(directory.pid_file(SUPERVISOR)):
         state = "degraded"
