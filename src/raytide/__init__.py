@@ -3,10 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from raytide.errors import ClusterError, ConfigError, RaytideError, UsageError
+from raytide.errors import (
+    ClusterError,
+    CommandTimeout,
+    ConfigError,
+    JobStartupFailed,
+    JobStartupTimeout,
+    RaytideError,
+    UsageError,
+)
 
 if TYPE_CHECKING:
     from raytide.config.load import load_config
+    from raytide.jobs.manager import JobManager
     from raytide.local.cluster import Cluster
     from raytide.model.config import ClusterConfig, NodeType
     from raytide.model.provider import (
@@ -22,7 +31,11 @@ __all__ = [
     "Cluster",
     "ClusterConfig",
     "ClusterError",
+    "CommandTimeout",
     "ConfigError",
+    "JobManager",
+    "JobStartupFailed",
+    "JobStartupTimeout",
     "LaunchRequest",
     "LaunchResult",
     "Machine",
@@ -39,7 +52,13 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Imported on use, lightest first, so that `raytide --help` loads none of them.
     if name in __all__:
-        for module in ("model.config", "model.provider", "config.load", "local.cluster"):
+        for module in (
+            "model.config",
+            "model.provider",
+            "config.load",
+            "local.cluster",
+            "jobs.manager",
+        ):
             if found := getattr(import_module(f"raytide.{module}"), name, None):
                 return found
     raise AttributeError(f"module 'raytide' has no attribute {name!r}")

@@ -15,3 +15,15 @@ class ConfigError(UsageError):
 
 class ClusterError(RaytideError):
     """A cluster failed to start, stop or answer."""
+
+
+class JobStartupFailed(ClusterError):
+    """A job's cluster never came up, or would not take the job."""
+
+
+class JobStartupTimeout(JobStartupFailed):
+    """A job's command had not begun when its start-up timeout passed."""
+
+
+class CommandTimeout(RaytideError):
+    """A job's command ran past its timeout, and was stopped."""

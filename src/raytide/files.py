@@ -1,5 +1,6 @@
 """State files: readable only by their owner, and never seen half written."""
 
+import fcntl
 import os
 import re
 import tempfile
@@ -24,11 +25,11 @@ def open_private(path: Path) -> BinaryIO:
     return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
-def tail(path: Path) -> str:
+def tail(path: Path, size: int = TAIL_BYTES) -> str:
     """The end of a log, or nothing if there is no log."""
     try:
         with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - TAIL_BYTES))
+            file.seek(max(0, path.stat().st_size - size))
             return LOG_DECORATION.sub("", file.read().decode(errors="replace")).strip()
     except FileNotFoundError:
         return ""
@@ -39,3 +40,15 @@ def last_words(path: Path) -> str:
     text = tail(path)
     exceptions = EXCEPTION.findall(text)
     return exceptions[-1][:300] if exceptions else text.rpartition("\n")[2][-300:]
+
+
+def is_locked(path: Path) -> bool:
+    """Whether any process holds a `flock` on it. The system drops one when its holders die."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False

@@ -90,6 +90,23 @@ def spawn(
         gate.write(b"\n")
 
 
+def detach(command: Sequence[str], given: bytes = b"", keep: Sequence[int] = ()) -> None:
+    """Start a process that looks after itself. It reads `given`, and inherits `keep`."""
+    child = subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env={name: value for name, value in os.environ.items() if name != MARK},
+        pass_fds=keep,
+        start_new_session=True,
+    )
+    threading.Thread(target=child.wait, daemon=True).start()  # leaves no zombie
+    assert child.stdin
+    with contextlib.suppress(BrokenPipeError), child.stdin as pipe:
+        pipe.write(given)
+
+
 def end(process: psutil.Process | None) -> None:
     """End one process and leave its children alone."""
     if process and process.pid != os.getpid():

@@ -74,6 +74,32 @@ class Rig:
         self.cli("up", self.write(types, name, **settings), "--yes")
         return Handle(self, name)
 
+    def job(self):
+        """The newest."""
+        return json.loads(self.cli("jobs", "list", "--json"))[0]
+
+    def wait_for_job(self, *states):
+        def reached():
+            jobs = json.loads(self.cli("jobs", "list", "--json"))
+            return jobs and jobs[0]["state"] in states and jobs[0]
+
+        return wait_for(reached, explain=lambda: self.cli("jobs", "list"))
+
+    def logs(self, *options):
+        return self.cli("jobs", "logs", self.job()["id"], *options)
+
+    def runners(self):
+        """The parent first."""
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                if "raytide.jobs.runner" in process.cmdline():
+                    found.append(process)
+        return sorted(found, key=lambda process: process.parent() in found)
+
+    def kill(self, name):
+        next(process for process in self.processes() if process.name() == name).kill()
+
     def processes(self):
         found = []
         for process in psutil.process_iter():

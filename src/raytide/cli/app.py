@@ -5,6 +5,9 @@ from typing import Annotated
 
 import typer
 
+from raytide.cli.job_commands import beginner, jobs
+from raytide.cli.options import AsJson, ClusterName, Command, File, Yes
+
 app = typer.Typer(
     help="Run Ray clusters that scale on demand, mind prices and say why.",
     no_args_is_help=True,
@@ -13,14 +16,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-File = Annotated[Path, typer.Argument(metavar="FILE", help="A cluster file.", readable=False)]
-ClusterName = Annotated[
-    str, typer.Argument(metavar="CLUSTER", help="A cluster's name, or its file.")
-]
-Command = Annotated[list[str], typer.Argument(metavar="-- CMD...", help="The command to run.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -43,12 +38,11 @@ def _options(
     pass
 
 
-@app.command()
-def run(file: File, command: Command) -> None:
-    """Run a command as a Ray job on a fresh cluster, then take the cluster down."""
-    from raytide.cli.run import run
-
-    raise typer.Exit(run(file, command))
+app.command("run", help="Run a command as a job on a fresh cluster, then take the cluster down.")(
+    beginner(fresh=True)
+)
+app.command("submit", help="Run a command as a job on an existing cluster.")(beginner(fresh=False))
+app.add_typer(jobs, name="jobs")
 
 
 @app.command()

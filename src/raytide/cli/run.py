@@ -1,96 +1,165 @@
-"""`raytide run`: a fresh cluster for one job, taken down however the job ends."""
+"""`raytide run` and `raytide submit`: begin a job, and attend it to its end."""
 
 import contextlib
+import os
+import signal
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
-from raytide.cli import render
-from raytide.cli.offline import limits, load
-from raytide.cli.terminal import Interrupted, Progress, ignore_signals
-from raytide.errors import ClusterError, RaytideError
-from raytide.jobs.job import Job
+from raytide.cli import render, render_jobs
+from raytide.cli.terminal import Interrupted, Progress, held_signals, ignore_signals
+from raytide.config.durations import parse_duration
+from raytide.config.environment import read_assignments, read_env_file
+from raytide.errors import ClusterError, RaytideError, UsageError
+from raytide.jobs import story
+from raytide.jobs.following import Follower, Listener
+from raytide.jobs.records import JobDir
+from raytide.jobs.request import read_runtime_env
+from raytide.jobs.submission import Submission, submit
+from raytide.jobs.view import describe_job
 from raytide.local import home
-from raytide.local.cluster import Cluster
-from raytide.local.view import read_events
-from raytide.model.reasons import Why
-from raytide.model.text import duration
+from raytide.local.view import describe_cluster
+from raytide.model.config import ClusterConfig
+from raytide.model.job import INFRASTRUCTURE_FAILED, Job, Limits, Step
 
-INFRASTRUCTURE_FAILED = 125
-POLL_S = 0.1
-STATUS_EVERY_S = 0.5
+FOOTER_EVERY_S = 0.5
 
 
-def run(file: Path, command: list[str]) -> int:
-    config, began = load(file), time.monotonic()
+@dataclass(frozen=True, slots=True)
+class Options:
+    """As they were typed."""
+
+    env: list[str]
+    env_files: list[Path]
+    working_dir: str | None
+    runtime_env: str | None
+    timeout: str | None
+    startup_timeout: str
+    retries: int
+    retry_command: bool
+    max_cost: float | None
+    keep_on_failure: str | None
+    fail_fast: bool
+    detach: bool
+    job_id: str | None
+    upload_path: str
+
+
+def run(file: Path, command: list[str], options: Options) -> int:
+    from raytide.cli.offline import limits, load
+
+    config = load(file)
+    return begin(config, command, options, f"Starting {config.name}, with {limits(config)}")
+
+
+def begin(target: ClusterConfig | str, command: list[str], options: Options, what: str) -> int:
+    submission, directory = _submission(target, command, options), None
     with Progress() as progress:
-        progress.stage(f"Starting {config.name}, with {limits(config)}")
-        cluster = None
         try:
-            cluster = Cluster.temporary(config)
-            progress.line(f"{cluster.name} is up after {duration(time.monotonic() - began)}")
-            code = _attend(cluster, command, progress)
-            progress.line(f"The job exited with code {code}")
+            with held_signals():  # or one could leave a job that nobody was told of
+                directory, is_new = submit(submission)
+            if not is_new:
+                what = "It was submitted before, and is not run again"
+            progress.stage(f"Job {directory.id}: {what}")
+            if options.detach:
+                render.show(directory.id)
+                return 0
+            follower = Follower(directory, _listener(progress))
+            return _attend(directory, follower, progress)
+        except Interrupted:
+            if directory:
+                directory.order_stop()
+            raise
         except ClusterError as error:
             progress.line(f"raytide: {error}")
-            code = INFRASTRUCTURE_FAILED
-        finally:
-            ignore_signals()
-            if cluster:
-                progress.stage(f"Taking {cluster.name} down")
-                if bill := cluster.down():
-                    took = duration(time.monotonic() - began)
-                    progress.line(f"{cluster.name} is down after {took}\n{render.bill(bill)}")
-    return code
+            return INFRASTRUCTURE_FAILED
 
 
-def _attend(cluster: Cluster, command: list[str], progress: Progress) -> int:
-    directory = home.cluster_dir(cluster.name)
-    record = directory.read()
-    assert record
-    job, news = Job(directory, record, command), _News(cluster, progress)
+def _attend(directory: JobDir, follower: Follower, progress: Progress) -> int:
     try:
-        while True:
-            # In this order, so that the last lines are shown before the result.
-            code = job.poll()
-            for chunk in job.new_output():
-                progress.output(chunk)
-            news.relay()
-            if code is not None:
-                return code
-            time.sleep(POLL_S)
-    except Interrupted:
-        progress.stage("Interrupted; stopping the job")
-        job.stop()
-        with contextlib.suppress(Interrupted, OSError):
-            for chunk in job.new_output():
-                progress.output(chunk)
+        job = follower.wait()
+        ignore_signals()
+    except (Interrupted, OSError) as error:
+        ignore_signals()
+        number = error.signal if isinstance(error, Interrupted) else signal.SIGTERM
+        directory.order_stop(number, interrupted=isinstance(error, Interrupted))
+        try:
+            job = follower.wait(until_done=True)
+        except (Interrupted, OSError):  # nobody reads our output any more
+            follower.listener.output = None
+            job = follower.wait(until_done=True)
+        _close(directory, job, progress)
         raise
+    _close(directory, job, progress)
+    assert job.verdict
+    return job.verdict.exit_code
 
 
-class _News:
-    """Relays the controller's events, and says once what will never be placed."""
+def _close(directory: JobDir, job: Job, progress: Progress) -> None:
+    if explanation := directory.explanation(len(job.attempts)):
+        progress.line(explanation)
+    progress.line(render_jobs.summary(describe_job(job, time.time())))
 
-    def __init__(self, cluster: Cluster, progress: Progress) -> None:
-        self._cluster, self._progress = cluster, progress
-        self._after, self._due = 1, 0.0  # the first event only says that the controller started
-        self._warned: set[str] = set()
 
-    def relay(self) -> None:
-        directory = home.cluster_dir(self._cluster.name)
-        if (record := directory.read()) is None or record.state != "up":
-            why = f": {record.stop_reason}" if record and record.stop_reason else ""
-            raise ClusterError(f"{directory.name} was taken down under the job{why}.")
-        if time.monotonic() < self._due:
-            return
-        self._due = time.monotonic() + STATUS_EVERY_S
-        with contextlib.suppress(RaytideError):  # trouble with the store is no reason to stop
-            for serial, event in read_events(directory, self._after):
-                self._after = serial
-                self._progress.line(render.event_line(event))
-            status = self._cluster.status()
-            self._progress.footer(render.summary(status))
-            for waiting in status["waiting"]:
-                reason = waiting["reason"]
-                if waiting["reason_code"] == Why.NO_TYPE_FITS and reason not in self._warned:
-                    self._warned.add(reason)
-                    self._progress.line(f"warning: {render.request(waiting)} waits: {reason}")
+def _listener(progress: Progress) -> Listener:
+    due = 0.0
+
+    def tick(job: Job) -> None:
+        nonlocal due
+        if progress.is_live and time.monotonic() >= due:
+            due = time.monotonic() + FOOTER_EVERY_S
+            progress.footer(_cluster_line(job) or story.progress(job, time.time()))
+
+    def report(job: Job) -> None:
+        if not progress.is_live:
+            progress.line(story.progress(job, time.time()))
+
+    def event(text: str) -> None:
+        progress.line(f"{time.strftime('%H:%M:%S')}  {text}")
+
+    return Listener(progress.output, event, tick, report)
+
+
+def _cluster_line(job: Job) -> str:
+    if job.step is Step.RUNNING and job.attempt.cost is not None:  # so it is one of ours
+        with contextlib.suppress(RaytideError):
+            directory = home.cluster_dir(job.attempt.place.cluster)
+            if record := directory.read():
+                return render.summary(describe_cluster(directory, record))
+    return ""
+
+
+def _submission(target: ClusterConfig | str, command: list[str], options: Options) -> Submission:
+    variables: dict[str, str] = {}
+    for file in options.env_files:
+        variables |= read_env_file(file, os.environ)
+    variables |= read_assignments(options.env, os.environ)
+    timeout, keep = options.timeout, options.keep_on_failure
+    limits = Limits(
+        timeout_s=None if timeout is None else seconds("--timeout", timeout),
+        startup_timeout_s=seconds("--startup-timeout", options.startup_timeout),
+        retries=options.retries,
+        retry_command=options.retry_command,
+        max_cost=options.max_cost,
+        keep_on_failure_s=0.0 if keep is None else seconds("--keep-on-failure", keep),
+        fail_fast=options.fail_fast,
+    )
+    runtime_env = {} if options.runtime_env is None else read_runtime_env(options.runtime_env)
+    return Submission(
+        target,
+        command,
+        limits,
+        variables,
+        runtime_env,
+        options.working_dir,
+        options.upload_path,
+        options.job_id,
+    )
+
+
+def seconds(option: str, text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise UsageError(f"{option}: {error}") from None

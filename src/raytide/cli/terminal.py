@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from types import FrameType
 from typing import Self
 
@@ -37,6 +38,22 @@ def ignore_signals() -> None:
         signal.signal(number, lambda *_: None)
 
 
+@contextlib.contextmanager
+def held_signals() -> Iterator[None]:
+    """A signal that comes meanwhile takes effect at the end."""
+    held: list[int] = []
+    earlier = {number: signal.getsignal(number) for number in ENDING_SIGNALS}
+    for number in ENDING_SIGNALS:
+        signal.signal(number, lambda number, _: held.append(number))
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+    for heard in held:
+        signal.raise_signal(heard)
+
+
 def plain(text: str) -> str:
     """Names and messages come from users' code, and must not drive the terminal."""
     return CONTROL_CHARACTERS.sub(" ", text)
@@ -52,7 +69,7 @@ def write_result(data: bytes) -> None:
 
 class Progress:
     def __init__(self) -> None:
-        self._live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self.is_live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self._lock = threading.RLock()
         self._done = threading.Event()
         self._footer = ""
@@ -60,7 +77,7 @@ class Progress:
         self._mid_line = False
 
     def __enter__(self) -> Self:
-        if self._live:
+        if self.is_live:
             threading.Thread(target=self._animate, daemon=True).start()
         return self
 
@@ -72,7 +89,7 @@ class Progress:
     def stage(self, text: str) -> None:
         """What is going on now. It is a line of its own where there is no live line."""
         self._footer = text
-        if not self._live:
+        if not self.is_live:
             self.line(text)
 
     def footer(self, text: str) -> None:
@@ -94,7 +111,7 @@ class Progress:
 
     @property
     def _colour(self) -> bool:
-        return self._live and not os.environ.get("NO_COLOR")
+        return self.is_live and not os.environ.get("NO_COLOR")
 
     def _animate(self) -> None:
         while not self._done.wait(0.1):

@@ -15,6 +15,7 @@ from raytide.config.document import Document, parse, read_file
 from raytide.config.fields import near_miss, nearest, validate
 from raytide.config.policy import policy_of
 from raytide.config.schema import ClusterFile, ProviderSection, TypeSection
+from raytide.errors import UsageError
 from raytide.model.config import PROVIDER_ENTRY_POINTS, ClusterConfig, NodeType
 from raytide.model.resources import CPU, GPU, amounts
 
@@ -165,3 +166,9 @@ def _warnings(document: Document, workers: Mapping[str, NodeType], provider: str
                 yield document.at([TYPES, name, "resources", key], message)
         if name in workers and not workers[name].amounts:
             yield document.at([TYPES, name], f"{name} has no `resources`, so no task fits it.")
+
+
+def check_unaltered(config: ClusterConfig) -> None:
+    """Other processes get a config by reading its bytes again."""
+    if parse_config(config.content, Path(config.source)) != config:
+        raise UsageError("A config cannot be altered in code. Edit its file and load that.")

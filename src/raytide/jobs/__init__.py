@@ -1,1 +1,1 @@
-"""Running a command as a Ray job."""
+"""Commands as Ray jobs: what drives the state machine, and keeps its record and its logs."""

@@ -12,6 +12,7 @@ from raytide.local import home, view
 from raytide.local.home import ClusterDir, Record
 from raytide.local.view import Json
 from raytide.model.config import ClusterConfig
+from raytide.processes import ProcessId
 
 # Modules that start and stop clusters are imported on use: they load the planner and the
 # config schema, and `status` should not wait for that.
@@ -90,50 +91,24 @@ class Cluster:
 
     @classmethod
     def _start(cls, config: ClusterConfig, temporary: bool) -> Self:
-        from raytide.config.load import parse_config
+        from raytide.config.load import check_unaltered
         from raytide.local import startup
 
-        if parse_config(config.content, Path(config.source)) != config:
-            raise UsageError("A config cannot be altered in code. Edit its file and load that.")
-        directory, uid = home.cluster_dir(config.name), secrets.token_hex(6)
+        check_unaltered(config)
+        uid, me = secrets.token_hex(6), ProcessId.of(os.getpid())
+        tie = {"owner": (me.pid, me.started)} if temporary else {}
         try:
-            cluster = cls._claim_name(directory, uid, config, temporary)
+            cluster = cls(*startup.claim_name(config, uid, **tie))
             startup.await_ready(cluster._directory, is_new=cluster._uid == uid)
         except UsageError:
             raise
         except BaseException:
             # Only a cluster that this call created has this uid.
-            for name in (config.name, _spare_name(config, uid)):
-                if (record := home.cluster_dir(name).read()) and record.uid == uid:
-                    cls(home.cluster_dir(name), uid).down()
+            for directory in startup.possible_dirs(config.name, uid):
+                if (record := directory.read()) and record.uid == uid:
+                    cls(directory, uid).down()
             raise
         return cluster
-
-    @classmethod
-    def _claim_name(
-        cls, directory: ClusterDir, uid: str, config: ClusterConfig, temporary: bool
-    ) -> Self:
-        from raytide.local import startup
-
-        with directory.exclusive():
-            record = directory.read()
-            if record and record.state != "down" and temporary:
-                return cls._claim_name(
-                    home.cluster_dir(_spare_name(config, uid)), uid, config, True
-                )
-            if record and record.state == "up":
-                startup.apply(directory, record, config)
-                return cls(directory, record.uid)
-            if record and record.state == "stopping":
-                from raytide.local.teardown import dismantle
-
-                dismantle(directory, record)
-            startup.create(directory, config, uid, owned=temporary)
-            return cls(directory, uid)
-
-
-def _spare_name(config: ClusterConfig, uid: str) -> str:
-    return f"{config.name}-{uid[:6]}"
 
 
 def locate(name_or_file: str) -> ClusterDir:
@@ -142,7 +117,7 @@ def locate(name_or_file: str) -> ClusterDir:
     # By the recorded path first, which works even if the file is broken or deleted by now.
     path = Path(name_or_file)
     started_from = [
-        (record.state != "down", not record.owner, record.created_at, record.name)
+        (record.state != "down", not record.temporary, record.created_at, record.name)
         for directory in home.cluster_dirs()
         if (record := directory.read()) and record.source
         if Path(record.source).resolve() == path.resolve()

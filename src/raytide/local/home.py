@@ -45,9 +45,16 @@ class Record:
     tls: dict[str, str] = field(default_factory=dict)
     # The process that the cluster ends with, as pid and start time. Nothing of it is then kept.
     owner: tuple[int, str] | None = None
+    # Of a job's cluster: the lock that the job's runner holds, and the command that starts another.
+    runner_lock: str = ""
+    runner_command: list[str] = field(default_factory=list)
     state: str = "up"  # then "stopping", then "down"
     stop_reason: str = ""  # if it took itself down
     format: int = FORMAT
+
+    @property
+    def temporary(self) -> bool:
+        return bool(self.owner or self.runner_lock)
 
     @property
     def ray_address(self) -> str:

@@ -8,13 +8,14 @@ import time
 from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
 from raytide import processes
 from raytide.errors import ClusterError, UsageError
-from raytide.files import last_words, write_private
+from raytide.files import is_locked, last_words, write_private
 from raytide.local.edits import check_edit, saved_config
 from raytide.local.head import HEAD
-from raytide.local.home import ClusterDir, Record, cluster_dirs, unwritable
+from raytide.local.home import ClusterDir, Record, cluster_dir, cluster_dirs, unwritable
 from raytide.local.ports import choose_ports
 from raytide.local.supervisor import CONTROLLER, SUPERVISOR, start_daemon
 from raytide.local.view import read_store
@@ -26,9 +27,39 @@ from raytide.raylink.access import tls_from
 START_TIMEOUT_S = 300.0
 # Not TMPDIR, which is often too long for the paths of Ray's sockets.
 TEMP_ROOT = "/tmp"
+ROLES = (HEAD, CONTROLLER, SUPERVISOR)
 
 
-def create(directory: ClusterDir, config: ClusterConfig, uid: str, owned: bool) -> None:
+def possible_dirs(name: str, uid: str) -> tuple[ClusterDir, ClusterDir]:
+    """A temporary cluster takes the second if its file's name is in use."""
+    return cluster_dir(name), cluster_dir(f"{name}-{uid[:6]}")
+
+
+def claim_name(config: ClusterConfig, uid: str, **tie: Any) -> tuple[ClusterDir, str]:
+    """Create the cluster, or apply `config` to it. Returns where it is, and its uid.
+
+    `tie` is the fields of its record that make it end with something else.
+    """
+    for directory in possible_dirs(config.name, uid):
+        with directory.exclusive():
+            record = directory.read()
+            # A job's cluster that is down still holds the bill, until its runner has read it.
+            unread = record and record.runner_lock and is_locked(Path(record.runner_lock))
+            if record and (record.state != "down" or unread) and tie:
+                continue
+            if record and record.state == "up":
+                _apply(directory, record, config)
+                return directory, record.uid
+            if record and record.state == "stopping":
+                from raytide.local.teardown import dismantle
+
+                dismantle(directory, record)
+            _create(directory, config, uid, tie)
+            return directory, uid
+    raise ClusterError(f"The names {config.name} and {directory.name} are both in use.")
+
+
+def _create(directory: ClusterDir, config: ClusterConfig, uid: str, tie: dict[str, Any]) -> None:
     """Call with the cluster's lock held. If this raises UsageError, nothing was started."""
     others = [other.read() for other in cluster_dirs()]
     reserved = [p for r in others if r and r.state != "down" for p in r.ports.values()]
@@ -44,7 +75,6 @@ def create(directory: ClusterDir, config: ClusterConfig, uid: str, owned: bool) 
         write_private(directory.token, secrets.token_hex(32).encode())
     except OSError as error:
         raise unwritable(error) from None
-    me = ProcessId.of(os.getpid())
     directory.write(
         Record(
             name=directory.name,
@@ -59,15 +89,15 @@ def create(directory: ClusterDir, config: ClusterConfig, uid: str, owned: bool) 
             max_workers=config.max_workers,
             created_at=time.time(),
             tls=tls,
-            owner=(me.pid, me.started) if owned else None,
+            **tie,
         )
     )
     start_daemon(directory, SUPERVISOR)
 
 
-def apply(directory: ClusterDir, record: Record, config: ClusterConfig) -> None:
+def _apply(directory: ClusterDir, record: Record, config: ClusterConfig) -> None:
     """Call with the cluster's lock held. It also revives a cluster whose daemons have died."""
-    if record.owner:
+    if record.temporary:
         raise UsageError(
             f"A job's cluster is using the name {record.name}. Wait for it, or change cluster_name."
         )
@@ -89,27 +119,37 @@ def _watchable(config: ClusterConfig) -> str:
 
 def await_ready(directory: ClusterDir, is_new: bool) -> None:
     deadline = time.monotonic() + START_TIMEOUT_S
-    while True:
-        record = directory.read()
-        if record is None or record.state != "up":
-            raise ClusterError(f"{directory.name} was taken down while it was starting.")
-        dead = [role for role in (HEAD, CONTROLLER, SUPERVISOR) if _has_died(directory, role)]
-        if dead and is_new:
-            cause = last_words(directory.output(dead[0])) or "it was killed"
-            raise ClusterError(f"The {dead[0]} of {directory.name} failed to start: {cause}")
-        problems = []
-        if not dead and has_started(directory.output(HEAD)):
-            status, _ = read_store(directory)
-            digest = sha256(directory.config.read_bytes()).hexdigest()
-            if status.ready and status.config_digest == digest:
-                return
-            problems = list(status.problems.values())
+    while not is_ready(directory, is_new):
         if time.monotonic() > deadline:
-            cause = " ".join(problems) or last_words(directory.output(dead[0] if dead else HEAD))
+            cause = holdup(directory)
             raise ClusterError(f"{directory.name} is not up after {START_TIMEOUT_S:.0f} s. {cause}")
         time.sleep(0.05)
 
 
-def _has_died(directory: ClusterDir, role: str) -> bool:
-    recorded = ProcessId.read(directory.pid_file(role))
-    return recorded is not None and recorded.find() is None
+def is_ready(directory: ClusterDir, is_new: bool) -> bool:
+    """Raises ClusterError once it never will be."""
+    record = directory.read()
+    if record is None or record.state != "up":
+        raise ClusterError(f"{directory.name} was taken down while it was starting.")
+    dead = _dead_roles(directory)
+    if dead and is_new:
+        cause = last_words(directory.output(dead[0])) or "it was killed"
+        raise ClusterError(f"The {dead[0]} of {directory.name} failed to start: {cause}")
+    if dead or not has_started(directory.output(HEAD)):
+        return False
+    status, _ = read_store(directory)
+    digest = sha256(directory.config.read_bytes()).hexdigest()
+    return status.ready and status.config_digest == digest
+
+
+def holdup(directory: ClusterDir) -> str:
+    """What keeps it from being ready, as far as anything says."""
+    dead = _dead_roles(directory)
+    if not dead and has_started(directory.output(HEAD)):
+        return " ".join(read_store(directory)[0].problems.values())
+    return last_words(directory.output(dead[0] if dead else HEAD))
+
+
+def _dead_roles(directory: ClusterDir) -> list[str]:
+    recorded = {role: ProcessId.read(directory.pid_file(role)) for role in ROLES}
+    return [role for role, process in recorded.items() if process and process.find() is None]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from raytide import processes
 from raytide.errors import RaytideError
+from raytide.files import is_locked
 from raytide.local.head import HEAD, end_every_node, start_head
 from raytide.local.home import ClusterDir, Record, own_environment
 from raytide.processes import ProcessId
@@ -21,6 +22,7 @@ MAX_RESTART_DELAY_S = 30.0
 HEALTHY_AFTER_S = 10.0
 # Counted in ticks, not by the clock, so that a laptop's sleep does not look like a hang.
 HUNG_AFTER_TICKS = 240
+MAX_REVIVALS, TICKS_TO_REVIVE = 3, 10
 
 
 def start_daemon(directory: ClusterDir, role: str) -> None:
@@ -74,15 +76,36 @@ class Watchdog:
             self._ticks = 0
 
 
+class RunnerWatch:
+    """A job's cluster brings back the job's runner. If none will stay, it has no more purpose."""
+
+    def __init__(self, record: Record) -> None:
+        self._record, self._revivals, self._ticks_away = record, 0, 0
+
+    def is_gone_for_good(self) -> bool:
+        if not self._record.runner_lock or is_locked(Path(self._record.runner_lock)):
+            self._ticks_away = 0
+            return False
+        if self._ticks_away % TICKS_TO_REVIVE == 0:
+            if self._revivals == MAX_REVIVALS:
+                return True
+            self._revivals += 1
+            with contextlib.suppress(OSError):
+                processes.detach(self._record.runner_command)
+        self._ticks_away += 1
+        return False
+
+
 def supervise(directory: ClusterDir, record: Record) -> None:
     wards = [
         # The delay lets a command that waits for a new head see that it died, and why.
         Ward(directory.pid_file(HEAD), lambda: start_head(directory, record), 1.0),
         Ward(directory.pid_file(CONTROLLER), lambda: start_daemon(directory, CONTROLLER), 0.0),
     ]
-    watchdog = Watchdog(directory.pid_file(CONTROLLER))
+    watchdog, runner = Watchdog(directory.pid_file(CONTROLLER)), RunnerWatch(record)
     while (current := directory.read()) and current.uid == record.uid:
-        if current.state != "up" or (current.owner and not ProcessId(*current.owner).find()):
+        orphaned = current.owner and not ProcessId(*current.owner).find()
+        if current.state != "up" or orphaned or runner.is_gone_for_good():
             _finish(directory, record)
             return
         record = current

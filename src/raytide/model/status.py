@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from raytide.model.demand import Purpose
 from raytide.model.plan import Waiting
-from raytide.model.reasons import Reason
+from raytide.model.reasons import Reason, Why
+from raytide.model.resources import describe
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,3 +30,15 @@ class Status:
     estimated_types: tuple[str, ...] = ()
     max_price_per_hour: float | None = None
     max_total_cost: float | None = None
+
+
+def infeasible_requests(status: Status) -> dict[str, str]:
+    """Work that no node type can ever take: each request, and a sentence about it."""
+    found = {}
+    for waiting in status.waiting:
+        is_work = waiting.purpose in (Purpose.WORK, Purpose.GROUP)
+        if is_work and waiting.reason.code is Why.NO_TYPE_FITS:
+            shape = waiting.demand.shape
+            request = describe(shape.resources) + (f" on {shape.where}" if shape.where else "")
+            found[request] = f"a request for {request} can never run: {waiting.reason.text}"
+    return found

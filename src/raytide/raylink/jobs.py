@@ -1,66 +1,148 @@
-"""Ray's Jobs API, which is plain HTTP on the dashboard's port."""
+"""Ray's Jobs API and its log routes, which are plain HTTP on the dashboard's port."""
 
 import http.client
 import json
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote, urlencode, urlsplit
 
-from raytide.errors import ClusterError
+from raytide.errors import ClusterError, UsageError
 from raytide.raylink.access import Access
 
-TIMEOUT_S = 30.0
-ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
-
-
-class JobUnknownError(ClusterError):
-    """The head answers, and has no such job."""
+TIMEOUT_S = 30
+# A followed log may be silent for hours, and opening it again means reading it from the top.
+STREAM_SILENCE_S = 600
+PIECE_BYTES, MAX_REPLY_BYTES = 2**20, 16 * 2**20
 
 
 @dataclass(frozen=True, slots=True)
 class JobInfo:
     status: str
-    exit_code: int | None
-    message: str
-
-    @property
-    def ended(self) -> bool:
-        return self.status in ENDED
+    exit_code: int | None = None
+    message: str = ""
+    node_id: str = ""  # where its driver is, once it has begun
 
 
 class JobsApi:
+    """`access.address` is a URL, or a host and a port."""
+
     def __init__(self, access: Access) -> None:
-        self._access = access
+        self.url = access.address if "://" in access.address else f"http://{access.address}"
+        self._authorization = access.authorization
 
-    def submit(self, job_id: str, entrypoint: str) -> None:
-        """Safe to repeat."""
-        body = {"submission_id": job_id, "entrypoint": entrypoint}
-        status, text = self._request("POST", "/api/jobs/", body)
-        if status != 200 and "already exists" not in text:
-            raise ClusterError(f"Ray did not take the job (HTTP {status}): {text[-300:]}")
+    def check(self) -> None:
+        self._json("GET", "/api/version")
 
-    def info(self, job_id: str) -> JobInfo:
-        status, text = self._request("GET", f"/api/jobs/{job_id}")
-        if status == 404:
-            raise JobUnknownError("the head restarted and the job was lost with it")
+    def upload(self, package: Path) -> None:
+        """Ray keeps it for ten minutes, or for as long as a job names it."""
+        with package.open("rb") as file:
+            status, text = self._request("PUT", f"/api/packages/gcs/{package.name}", file)
+        if status == 413:
+            raise UsageError(f"{self.url} finds the upload too large. Leave big files out of it.")
         if status != 200:
-            raise ClusterError(f"Ray's Jobs API answered HTTP {status}")
-        info = json.loads(text)
-        return JobInfo(info["status"], info.get("driver_exit_code"), info.get("message") or "")
+            raise _failure(status, text)
+
+    def submit(self, job_id: str, entrypoint: str, options: Mapping[str, Any]) -> None:
+        """Safe to repeat."""
+        body = json.dumps({"submission_id": job_id, "entrypoint": entrypoint, **options})
+        status, text = self._request("POST", "/api/jobs/", body.encode())
+        if status == 200 or f"{job_id} already exists" in text:
+            return
+        if status == 400:
+            raise UsageError(f"Ray refused the job: {_last_line(text)}")
+        raise _failure(status, text)
+
+    def info(self, job_id: str) -> JobInfo | None:
+        """None if the head answers, and has no such job."""
+        status, text = self._request("GET", f"/api/jobs/{quote(job_id, safe='')}")
+        # A proxy whose head is away may answer 404 too.
+        if status == 404 and "does not exist" in text:
+            return None
+        info = _parse(status, text)
+        return JobInfo(
+            str(info.get("status")),
+            info.get("driver_exit_code"),
+            info.get("message") or "",
+            info.get("driver_node_id") or "",
+        )
 
     def stop(self, job_id: str) -> None:
-        self._request("POST", f"/api/jobs/{job_id}/stop")
+        self._json("POST", f"/api/jobs/{quote(job_id, safe='')}/stop")
+
+    def log(
+        self, node_id: str, name: str, lines: int = -1, follow: bool = False
+    ) -> Iterator[bytes]:
+        """From the top, or the last `lines`: no route takes an offset."""
+        query = urlencode({"node_id": node_id, "filename": name, "lines": lines, "timeout": 600})
+        path = f"/api/v0/logs/{'stream' if follow else 'file'}?{query}"
+        with self._open("GET", path, None, STREAM_SILENCE_S if follow else TIMEOUT_S) as response:
+            if response.status != 200:
+                raise _failure(response.status, _text(response))
+            while piece := response.read1(PIECE_BYTES):
+                yield piece
+
+    def head_id(self) -> str:
+        query = {"filter_keys": "is_head_node", "filter_predicates": "=", "filter_values": "true"}
+        nodes = self._state(f"/api/v0/nodes?{urlencode(query)}").get("result", [])
+        return next((node["node_id"] for node in nodes if node["state"] == "ALIVE"), "")
+
+    def log_names(self, node_id: str) -> list[str]:
+        kinds = self._state(f"/api/v0/logs?{urlencode({'node_id': node_id})}")
+        return [name for names in kinds.values() for name in names if not name.endswith("/")]
+
+    def _state(self, path: str) -> Any:
+        return self._json("GET", path).get("data", {}).get("result") or {}
+
+    def _json(self, method: str, path: str) -> dict[str, Any]:
+        return _parse(*self._request(method, path))
 
     def _request(self, method: str, path: str, body: Any = None) -> tuple[int, str]:
+        with self._open(method, path, body, TIMEOUT_S) as response:
+            return response.status, _text(response)
+
+    @contextmanager
+    def _open(
+        self, method: str, path: str, body: Any, timeout_s: float
+    ) -> Iterator[http.client.HTTPResponse]:
         # http.client follows no proxy settings and no redirects, so the token goes nowhere else.
-        connection = http.client.HTTPConnection(self._access.address, timeout=TIMEOUT_S)
+        url = urlsplit(self.url)
+        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
         # Older dashboards fail on a request that names no user agent.
         headers = {"content-type": "application/json", "user-agent": "raytide"}
-        headers |= self._access.authorization
         try:
-            connection.request(method, path, json.dumps(body) if body else None, headers)
-            response = connection.getresponse()
-            return response.status, response.read().decode(errors="replace")
+            with closing(kind(url.netloc, timeout=timeout_s, blocksize=PIECE_BYTES)) as connection:
+                path = url.path.rstrip("/") + path
+                connection.request(method, path, body, headers | self._authorization)
+                response = connection.getresponse()
+                if response.status in (401, 403):
+                    raise UsageError(
+                        f"{self.url} did not accept the token (HTTP {response.status}). "
+                        "Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to the cluster's."
+                    )
+                yield response
         except (OSError, http.client.HTTPException) as error:
-            raise ClusterError(f"Ray's Jobs API does not answer: {error}") from None
-        finally:
-            connection.close()
+            raise ClusterError(f"Ray's Jobs API at {self.url} does not answer: {error}") from None
+
+
+def _text(response: http.client.HTTPResponse) -> str:
+    return response.read(MAX_REPLY_BYTES).decode(errors="replace")
+
+
+def _parse(status: int, text: str) -> dict[str, Any]:
+    if status != 200:
+        raise _failure(status, text)
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError):
+        raise ClusterError("the answer is not from Ray's Jobs API") from None
+
+
+def _failure(status: int, text: str) -> ClusterError:
+    return ClusterError(f"Ray's Jobs API answered HTTP {status}: {_last_line(text)}")
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rstrip(".").rstrip().rpartition("\n")[2][:300]

@@ -1,0 +1,88 @@
+"""`raytide jobs`. Each command also brings back the runner of any job that has lost its own."""
+
+import sys
+import time
+from collections.abc import Iterator
+
+from raytide.cli import render, render_jobs
+from raytide.cli.terminal import Progress, plain, write_result
+from raytide.errors import ClusterError, UsageError
+from raytide.jobs import records
+from raytide.jobs.following import Follower, Listener, revive
+from raytide.jobs.records import JobDir, Output
+from raytide.jobs.view import describe_job
+from raytide.model.job import Job, Step
+from raytide.model.text import plural
+
+
+def list_jobs(as_json: bool) -> None:
+    newest_first = sorted((job for _, job in _every_job()), key=lambda job: -job.created_at)
+    jobs = [describe_job(job, time.time()) for job in newest_first]
+    if as_json:
+        render.show_json(jobs)
+    elif jobs:
+        render.show(render_jobs.listing(jobs))
+    else:
+        print("There are no jobs.", file=sys.stderr)
+
+
+def status(job_id: str, as_json: bool) -> None:
+    directory = _find(job_id)
+    job = describe_job(directory.read(), time.time())
+    if as_json:
+        render.show_json(job | {"events": list(records.Events(directory.events).read())})
+    else:
+        render.show(render_jobs.page(job))
+
+
+def logs(job_id: str, follow: bool, attempt: int | None) -> None:
+    directory = _find(job_id)
+    job = directory.read()
+    if attempt is not None and not 1 <= attempt <= len(job.attempts):
+        raise UsageError(f"Job {job.id} has had {plural(len(job.attempts), 'attempt')}.")
+    number = attempt or len(job.attempts)
+    if follow and number == len(job.attempts):
+        job = Follower(directory, Listener(write_result), max(number, 1)).wait()
+        number = len(job.attempts)
+    elif number:
+        for piece in Output(directory, job, number).read(final=True):
+            write_result(piece)
+    if explanation := directory.explanation(number):
+        render.show(explanation.rstrip("\n"))
+    elif attempt is None and number > 1:
+        print(f"This was attempt {number}. --attempt shows an earlier one.", file=sys.stderr)
+
+
+def stop(job_id: str) -> None:
+    directory = _find(job_id)
+    if directory.read().step is not Step.DONE:
+        directory.order_stop()
+        with Progress() as progress:
+            progress.stage(f"Stopping job {directory.id}")
+            Follower(directory, Listener()).wait(until_done=True)
+    render.show(render_jobs.summary(describe_job(directory.read(), time.time())))
+
+
+def prune(older_than_s: float) -> None:
+    cutoff, count = time.time() - older_than_s, 0
+    for directory, job in _every_job():
+        if job.step is Step.DONE and job.since <= cutoff:
+            directory.delete()
+            count += 1
+    render.show(f"Removed the records and logs of {plural(count, 'job')}.")
+
+
+def _find(job_id: str) -> JobDir:
+    directory = records.find(job_id)
+    revive(directory)
+    return directory
+
+
+def _every_job() -> Iterator[tuple[JobDir, Job]]:
+    for directory in records.job_dirs():
+        try:
+            if (job := directory.read()).step is not Step.DONE:
+                revive(directory)
+            yield directory, job
+        except ClusterError as error:
+            print(f"warning: {plain(str(error))}", file=sys.stderr)

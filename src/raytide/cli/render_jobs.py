@@ -1,0 +1,101 @@
+"""Jobs as text."""
+
+import shlex
+import time
+
+from raytide.cli.render import Json, bill, table
+from raytide.model.text import duration, money, plural
+
+COMMAND_SHOWN = 60
+
+
+def headline(job: Json) -> str:
+    if job["exit_code"] is None:
+        return f"Job {job['id']} is {job['state']}."
+    verb = {"timed_out": "timed out", "stopped": "was stopped", "broken": "broke"}
+    ended = f"Job {job['id']} {verb.get(job['state'], job['state'])}"
+    if job["state"] == "succeeded":
+        return f"{ended}."
+    own = job["reason_code"] == "command_failed"
+    return f"{ended}: {job['reason'].rstrip('.')}" + (
+        "." if own else f" (code {job['exit_code']})."
+    )
+
+
+def summary(job: Json) -> str:
+    figures = [
+        plural(len(job["attempts"]), "attempt"),
+        f"start-up {duration(job['startup_seconds'])}",
+        f"run {duration(job['run_seconds'])}",
+    ]
+    if job["cost"] is not None:
+        figures += [f"peak {plural(job['peak_nodes'], 'node')}", f"cost {money(job['cost'])}"]
+    lines = [headline(job), " · ".join(figures)]
+    if job["kept_until"]:
+        name, left = job["attempts"][-1]["cluster"], duration(job["kept_until"] - time.time())
+        lines.append(
+            f"{name} is kept for {left} more: `raytide exec {name} -- CMD`. "
+            f"`raytide jobs stop {job['id']}` takes it down now."
+        )
+    if job["problem"]:
+        lines.append(f"warning: {job['problem']}")
+    if rows := _whole_bill(job["attempts"]):
+        lines.append("\n" + bill({"bill": rows, "total_cost": job["cost"]}))
+    return "\n".join(lines)
+
+
+def page(job: Json) -> str:
+    rows = [
+        (
+            attempt["number"],
+            duration(attempt["startup_seconds"]),
+            duration(attempt["run_seconds"]),
+            _cost(attempt),
+            attempt["reason"] or attempt["url"] or "",
+        )
+        for attempt in job["attempts"]
+    ]
+    blocks = [summary(job), f"Command: {shlex.join(job['command'])}\nCluster: {job['target']}"]
+    if rows:
+        blocks.append(table(("ATTEMPT", "START-UP", "RUN", "COST", "RESULT"), rows))
+    return "\n\n".join(blocks)
+
+
+def listing(jobs: list[Json]) -> str:
+    def command(job: Json) -> str:
+        text = " ".join(shlex.join(job["command"]).split())
+        return text if len(text) <= COMMAND_SHOWN else text[: COMMAND_SHOWN - 1] + "…"
+
+    rows = [
+        (
+            job["id"],
+            job["state"] + " (kept)" * bool(job["kept_until"]),
+            "" if job["exit_code"] is None else job["exit_code"],
+            time.strftime("%Y-%m-%d %H:%M", time.localtime(job["created_at"])),
+            duration(job["run_seconds"]),
+            _cost(job),
+            job["target"].partition("?")[0],
+            command(job),
+        )
+        for job in jobs
+    ]
+    return table(("ID", "STATE", "CODE", "CREATED", "RUN", "COST", "CLUSTER", "COMMAND"), rows)
+
+
+def _cost(of: Json) -> str:
+    return "" if of["cost"] is None else money(of["cost"])
+
+
+def _whole_bill(attempts: list[Json]) -> list[Json]:
+    by_type: dict[str, list[Json]] = {}
+    for line in (line for attempt in attempts for line in attempt["bill"]):
+        by_type.setdefault(line["type"], []).append(line)
+    return [
+        {
+            "type": name,
+            "peak_nodes": max(line["peak_nodes"] for line in lines),
+            "node_seconds": sum(line["node_seconds"] for line in lines),
+            "cost": sum(line["cost"] for line in lines),
+        }
+        for name, lines in by_type.items()
+    ]

@@ -1,0 +1,246 @@
+"""Anyscale's production jobs, through the API client of its SDK."""
+
+import os
+import re
+import shlex
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+from raytide.errors import ClusterError, UsageError
+from raytide.jobs import triage
+from raytide.jobs.backend import REQUEST_LOST, Backend
+from raytide.jobs.entrypoint import entrypoint
+from raytide.jobs.records import PIECE_BYTES
+from raytide.jobs.request import Request
+from raytide.jobs.targets import AnyscaleTarget
+from raytide.model.job import Answer, Attempt, Ending, Job, Place, Verdict, command_ended
+
+TIMEOUT_S = 30
+TAG = "raytide-attempt"
+HAS_RUN = ("RUNNING", "ERRORED")
+# Anyscale reports no exit code, so the command's shell prints it. Logs reach storage late.
+REPORT_CODE = '{ c=$?; printf "\\nraytide: the command exited with code %d\\n" $c; exit $c; }'
+REPORTED_CODE = re.compile(r"^raytide: the command exited with code (\d+)$", re.MULTILINE)
+LOG_LAG_S, LAST_BYTES = 30.0, 4096
+
+
+class Anyscale(Backend):
+    poll_s = 2.0
+
+    def __init__(self, target: AnyscaleTarget, job: Job, request: Request | None) -> None:
+        self._target, self._job, self._request = target, job, request
+
+    @cached_property
+    def _sdk(self) -> Any:
+        from anyscale.authenticate import AuthenticationBlock
+
+        # Its own check of the token has no deadline. Our first call does as well.
+        with _translated():
+            return AuthenticationBlock(
+                host=os.environ.get("ANYSCALE_HOST"),
+                validate_credentials=False,
+                log_output=False,
+                raise_structured_exception=True,
+            )
+
+    @cached_property
+    def _runtime_env(self) -> dict[str, Any]:
+        from anyscale.utils.runtime_env import upload_and_rewrite_working_dir
+
+        assert self._request
+        settings, upload_path = self._request.runtime_env, self._request.upload_path
+        with _translated():
+            extra = {"upload_path": upload_path} if upload_path else {}
+            return dict(upload_and_rewrite_working_dir(settings | extra))
+
+    def start(self, attempt: Attempt) -> Answer:
+        return Answer(done=True)  # the cluster comes with the job
+
+    def submit(self, attempt: Attempt) -> Answer:
+        """Anyscale has no idempotency token, so we look for the attempt's tag first."""
+        if (job := self._find(attempt)) is None:
+            if self._request is None:
+                return Answer(verdict=REQUEST_LOST)
+            job = self._create(attempt)
+        return Answer(done=True, place=self._place(job), status=job.state.current_state)
+
+    def status(self, attempt: Attempt) -> Answer:
+        if (job := self._find(attempt)) is None:
+            return Answer(verdict=Verdict(Ending.LOST, "Anyscale no longer has the job"))
+        state = job.state.current_state
+        return Answer(
+            running=state in HAS_RUN,
+            verdict=self._verdict(job),
+            status=state,
+            place=self._place(job, attempt.place.cluster),
+        )
+
+    def stop(self, attempt: Attempt) -> Answer:
+        answer = self.status(attempt)
+        if answer.verdict is None and answer.place:
+            terminate = "terminate_job_api_v2_decorated_ha_jobs_production_job_id_terminate_post"
+            self._call(terminate, answer.place.remote_id)
+        return answer
+
+    def log(self, attempt: Attempt, offset: int, follow: bool) -> Iterator[tuple[int, bytes]]:
+        position = 0
+        for chunk, token in self._driver_chunks(self._find(attempt)):
+            if position + chunk.size <= offset:
+                position += chunk.size
+                continue
+            for piece in _download(chunk, token):
+                yield position, piece
+                position += len(piece)
+
+    def other_logs(self, attempt: Attempt) -> Iterator[tuple[str, str]]:
+        from anyscale.client.openapi_client import models
+
+        if not attempt.place.cluster:
+            return
+        of_head = models.LogFilter(cluster_id=attempt.place.cluster, node_type="head-node")
+
+        def page(token: str | None) -> Any:
+            config = models.LogDownloadConfig(next_page_token=token, use_bearer_token=True)
+            request = models.LogDownloadRequest(filter=of_head, config=config)
+            name = "get_log_files_api_v2_logs_get_log_files_post"
+            return self._call(name, log_download_request=request).result
+
+        ordered = sorted(_chunks(page), key=lambda found: found[0].chunk_name)
+        last = {chunk.file_name: (chunk, token) for chunk, token in ordered}
+        for name in triage.candidates(last, attempt.key):
+            yield name, triage.tail_of(_download(*last[name]))
+
+    def _create(self, attempt: Attempt) -> Any:
+        from anyscale.client.openapi_client import models
+
+        target, limits = self._target, self._job.limits
+        line = f"({entrypoint(attempt.key, self._job.command)}) || {REPORT_CODE}"
+        config = models.CreateProductionJobConfig(
+            entrypoint=f"sh -c {shlex.quote(line)}",
+            runtime_env=models.RayRuntimeEnvConfig(**self._runtime_env),
+            build_id=target.build_id,
+            compute_config_id=target.compute_config_id,
+            max_retries=0,
+            # Later than our own clocks, for the day that this machine never comes back.
+            timeout_s=int(limits.timeout_s + limits.startup_timeout_s)
+            if limits.timeout_s
+            else None,
+        )
+        request = models.CreateInternalProductionJob(
+            name=target.name,
+            description=attempt.key,
+            project_id=target.project_id,
+            config=config,
+            tags={TAG: attempt.key},
+        )
+        return self._call("create_job_api_v2_decorated_ha_jobs_create_post", request).result
+
+    def _find(self, attempt: Attempt) -> Any:
+        if attempt.place.remote_id:
+            get = "get_job_api_v2_decorated_ha_jobs_production_job_id_get"
+            try:
+                return self._call(get, attempt.place.remote_id).result
+            except _NotFoundError:
+                return None
+        listed = self._call(
+            "list_decorated_jobs_api_v2_decorated_ha_jobs_get",
+            project_id=self._target.project_id,
+            tag_filter=[f"{TAG}:{attempt.key}"],
+        )
+        return next((job for job in listed.results if job.description == attempt.key), None)
+
+    def _verdict(self, job: Any) -> Verdict | None:
+        cause = f": {job.state.error}" if job.state.error else ""
+        match job.state.current_state:
+            case "SUCCESS":
+                return command_ended(0)
+            case "TERMINATED":
+                return Verdict(Ending.STOPPED, f"it was terminated on Anyscale{cause}")
+            case "BROKEN":
+                return Verdict(Ending.LOST, f"Anyscale calls it broken{cause}")
+            case "OUT_OF_RETRIES" if not job.last_job_run_id:
+                return Verdict(Ending.SETUP_FAILED, f"it failed on Anyscale before it ran{cause}")
+            case "OUT_OF_RETRIES":
+                if code := self._reported_code(job):
+                    return command_ended(code)
+                if time.time() - job.state.state_transitioned_at.timestamp() > LOG_LAG_S:
+                    return Verdict(Ending.COMMAND_FAILED, f"it failed, with no exit code{cause}")
+        return None
+
+    def _reported_code(self, job: Any) -> int | None:
+        try:
+            chunks, ends = self._driver_chunks(job), list[tuple[Any, str | None]]()
+            while chunks and sum(chunk.size for chunk, _ in ends) < LAST_BYTES:
+                ends.insert(0, chunks.pop())
+            text = triage.tail_of(piece for end in ends for piece in _download(*end))
+        except (ClusterError, UsageError):  # the result does not wait on the logs
+            return None
+        return next((int(code) for code in reversed(REPORTED_CODE.findall(text))), None)
+
+    def _driver_chunks(self, job: Any) -> list[tuple[Any, str | None]]:
+        if job is None or not job.last_job_run_id:
+            return []
+        name = "get_job_logs_download_v2_api_v2_logs_job_logs_download_v2_job_id_get"
+        get = partial(self._call, name, job.last_job_run_id, page_size=1000)
+        return list(_chunks(lambda token: get(next_page_token=token).result))
+
+    def _place(self, job: Any, cluster: str = "") -> Place:
+        url = f"{self._sdk.host.rstrip('/')}/jobs/{job.id}"
+        return Place(job.state.cluster_id or cluster, job.id, url)
+
+    def _call(self, name: str, *arguments: Any, **options: Any) -> Any:
+        call = getattr(self._sdk.api_client, name)
+        with _translated():
+            return call(*arguments, _request_timeout=TIMEOUT_S, **options)
+
+
+class _NotFoundError(UsageError):
+    pass
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    from anyscale.client.openapi_client.rest import ApiException  # its `exceptions` has a twin
+    from click import ClickException
+
+    try:
+        yield
+    except ApiException as error:
+        # Only a refusal's own words: the SDK's text adds headers, and a 422 quotes the request.
+        detail = re.search(r'"(?:detail|msg)": ?"((?:[^"\\]|\\.){1,300})', str(error.body))
+        text = f"Anyscale answered HTTP {error.status}: {detail[1] if detail else error.reason}"
+        if error.status == 404:
+            raise _NotFoundError(text) from None
+        final = error.status in range(400, 500) and error.status not in (408, 429)
+        raise (UsageError if final else ClusterError)(text) from None
+    except ClickException as error:
+        raise UsageError(f"Anyscale: {error.message}") from None
+    except Exception as error:  # noqa: BLE001 - the SDK lets its transport's and parser's through
+        raise ClusterError(f"Anyscale does not answer: {error}") from None
+
+
+def _chunks(page: Callable[[str | None], Any]) -> Iterator[tuple[Any, str | None]]:
+    """Each with the token that downloads it."""
+    token = None
+    while True:
+        result = page(token)
+        yield from ((chunk, result.bearer_token) for chunk in result.log_chunks)
+        if not result.log_chunks or result.next_page_token in (None, token):
+            return
+        token = result.next_page_token
+
+
+def _download(chunk: Any, token: str | None) -> Iterator[bytes]:
+    """The SDK's own download holds a whole chunk as text, and has no deadline."""
+    request = urllib.request.Request(chunk.chunk_url)
+    if token:
+        request.add_unredirected_header("Authorization", f"Bearer {token}")
+    with _translated(), urllib.request.urlopen(request, timeout=TIMEOUT_S) as response:
+        while piece := response.read(PIECE_BYTES):
+            yield piece
+        if response.length:
+            raise OSError("a log was cut short")

@@ -1,0 +1,224 @@
+"""Clusters whose head is on this machine: a lasting one, or a fresh one for each attempt."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+import psutil
+
+from raytide import processes
+from raytide.errors import ClusterError, UsageError
+from raytide.files import tail
+from raytide.jobs import triage
+from raytide.jobs.backend import REQUEST_LOST
+from raytide.jobs.backends.ray_jobs import STOPPED, RayJobs, driver_log
+from raytide.jobs.records import PIECE_BYTES, JobDir
+from raytide.jobs.request import Request
+from raytide.local import home, startup, view
+from raytide.local.head import HEAD
+from raytide.local.home import ClusterDir, Record
+from raytide.local.supervisor import SUPERVISOR, start_daemon
+from raytide.model.job import Answer, Attempt, Ending, Job, Place, Usage, Verdict
+from raytide.model.plan import EventKind
+from raytide.model.status import infeasible_requests
+from raytide.providers.process.raystart import has_started
+from raytide.raylink.jobs import JobsApi
+
+READ_STORE_EVERY_S = 0.5
+HEAD_DIED = Verdict(Ending.LOST, "the head died, and the job went with it")
+
+
+class Lasting(RayJobs):
+    def __init__(self, directory: JobDir, job: Job, request: Request | None) -> None:
+        options = {"runtime_env": request.runtime_env} if request else None
+        super().__init__(job, options, directory.packages)
+        self._logs: dict[str, BinaryIO] = {}
+        self._opening = threading.Lock()
+        self._read_at, self._began_at = 0.0, time.time()
+        self._last_event: dict[str, int] = {}
+        self._others: set[str] | None = None  # what was waiting in vain before the job came
+        self._usage: dict[str, Usage] = {}
+
+    def find(self, attempt: Attempt) -> tuple[ClusterDir, Record] | None:
+        directory = home.cluster_dir(self._job.target)
+        return (directory, record) if (record := directory.read()) else None
+
+    def api(self, attempt: Attempt) -> JobsApi:
+        with contextlib.suppress(FileNotFoundError):
+            if found := self.find(attempt):
+                return JobsApi(found[0].access(found[1], found[1].dashboard_address))
+        raise ClusterError("the cluster is down")
+
+    def start(self, attempt: Attempt) -> Answer:
+        if verdict := self._taken_down(attempt):
+            return Answer(verdict=verdict)
+        directory = home.cluster_dir(self._job.target)
+        ready = _head_lives(directory) and has_started(directory.output(HEAD))
+        return Answer(done=ready, place=Place(directory.name))
+
+    def submit(self, attempt: Attempt) -> Answer:
+        return self._minding_the_head(super().submit, attempt)
+
+    def status(self, attempt: Attempt) -> Answer:
+        return self._minding_the_head(super().status, attempt)
+
+    def log(self, attempt: Attempt, offset: int, follow: bool) -> Iterator[tuple[int, bytes]]:
+        """From the file itself, which stays open: it outlasts its head, and even its deletion."""
+        with self._opening:
+            if attempt.key not in self._logs:
+                for logs in self._log_dirs(attempt):
+                    with contextlib.suppress(FileNotFoundError):
+                        self._logs = {attempt.key: (logs / driver_log(attempt)).open("rb")}
+            file = self._logs.get(attempt.key)
+        if file is None:
+            raise ClusterError("it is gone from the head")
+        end = os.fstat(file.fileno()).st_size
+        while offset < end and (piece := os.pread(file.fileno(), PIECE_BYTES, offset)):
+            yield offset, piece
+            offset += len(piece)
+
+    def other_logs(self, attempt: Attempt) -> Iterator[tuple[str, str]]:
+        if found := self.find(attempt):
+            yield "start-up output", tail(found[0].output(HEAD), triage.TAIL_BYTES)
+        for logs in self._log_dirs(attempt):
+            files = (path for path in logs.rglob("*") if path.is_file())
+            recent = (file for file in files if file.stat().st_mtime >= attempt.began_at)
+            names = [str(file.relative_to(logs)) for file in recent]
+            for name in triage.candidates(names, attempt.key):
+                yield name, tail(logs / name, triage.TAIL_BYTES)
+
+    def usage(self, attempt: Attempt) -> Usage | None:
+        if time.monotonic() - self._read_at >= READ_STORE_EVERY_S and (found := self.find(attempt)):
+            self._read_at = time.monotonic()
+            status, ledger = view.read_store(found[0])
+            infeasible = infeasible_requests(status)
+            if not self._job.fresh and (self._others is None or attempt.ran_at is None):
+                self._others = set(infeasible)
+            ours = [text for key, text in infeasible.items() if key not in (self._others or ())]
+            self._usage = {attempt.key: Usage(ledger, ours[0] if ours else "")}
+        last = self._usage.get(attempt.key)
+        return replace(last, ledger=last.ledger.at(time.time())) if last else None
+
+    def events(self, attempt: Attempt) -> list[str]:
+        if time.monotonic() - self._read_at < READ_STORE_EVERY_S or not (
+            found := self.find(attempt)
+        ):
+            return []
+        directory, record = found
+        events = view.read_events(directory, self._last_event.get(record.uid, 0))
+        self._last_event.update((record.uid, serial) for serial, _ in events[-1:])
+        return [
+            f"{event['kind']:<10} {event['message']}"
+            for _, event in events
+            if event["time"] >= self._began_at and event["kind"] != EventKind.CONTROLLER
+        ]
+
+    def _minding_the_head(self, call: Callable[[Attempt], Answer], attempt: Attempt) -> Answer:
+        """A command that fails as its head dies is not to blame, and a dead head needs no wait."""
+        try:
+            answer = call(attempt)
+        except ClusterError as error:
+            answer = Answer(trouble=str(error))
+        if answer.trouble or (answer.verdict and answer.verdict.ending is not Ending.SUCCEEDED):
+            found = self.find(attempt)
+            died = HEAD_DIED if found and not _head_lives(found[0]) else None
+            if verdict := self._taken_down(attempt) or died:
+                return replace(answer, verdict=verdict, trouble="")
+        return answer
+
+    def _taken_down(self, attempt: Attempt) -> Verdict | None:
+        found = self.find(attempt)
+        if found and found[1].state == "up":
+            return None
+        why = f": {found[1].stop_reason}" if found and found[1].stop_reason else ""
+        name = attempt.place.cluster or self._job.target
+        return Verdict(Ending.TAKEN_DOWN, f"{name} was taken down under the job{why}")
+
+    def _log_dirs(self, attempt: Attempt) -> list[Path]:
+        """Of the present head, and of the one before it."""
+        found = self.find(attempt)
+        places = [Path(found[1].temp_dir) / name for name in (HEAD, "previous")] if found else []
+        return [logs for place in places for logs in place.glob("session_[0-9]*/logs")]
+
+
+class Fresh(Lasting):
+    def __init__(self, directory: JobDir, job: Job, request: Request | None) -> None:
+        super().__init__(directory, job, request)
+        self._request = request
+        self._tie = {"runner_lock": str(directory.lock), "runner_command": directory.runner_command}
+
+    def find(self, attempt: Attempt) -> tuple[ClusterDir, Record] | None:
+        for directory in startup.possible_dirs(self._job.target, _uid(attempt)):
+            if (record := directory.read()) and record.uid == _uid(attempt):
+                return directory, record
+        return None
+
+    def start(self, attempt: Attempt) -> Answer:
+        if self._request is None:
+            return Answer(verdict=REQUEST_LOST)
+        found = self.find(attempt)
+        if attempt.place.cluster and (verdict := self._taken_down(attempt)):
+            return Answer(verdict=verdict)
+        if found is None:
+            from raytide.config.load import parse_config
+
+            content, source = self._request.cluster_content, Path(self._request.cluster_file)
+            config = parse_config(content.encode("latin-1"), source)
+            directory, _ = startup.claim_name(config, _uid(attempt), **self._tie)
+            return Answer(place=Place(directory.name))
+        directory, place = found[0], Place(found[0].name)
+        if not directory.pid_file(SUPERVISOR).exists():  # the last runner died just before this
+            start_daemon(directory, SUPERVISOR)
+        try:
+            return Answer(done=startup.is_ready(directory, is_new=True), place=place)
+        except ClusterError as error:
+            return Answer(verdict=Verdict(Ending.STARTUP_FAILED, str(error)), place=place)
+
+    def stop(self, attempt: Attempt) -> Answer:
+        answer = super().stop(attempt)
+        return replace(answer, verdict=STOPPED) if answer.status == "PENDING" else answer
+
+    def is_up(self, attempt: Attempt) -> bool:
+        return self._taken_down(attempt) is None
+
+    def release(self, attempt: Attempt) -> Usage | None:
+        if (found := self.find(attempt)) is None:
+            return None
+        from raytide.local.teardown import dismantle
+
+        directory = found[0]
+        with directory.exclusive():
+            if (record := directory.read()) is None or record.uid != _uid(attempt):
+                return None
+            try:
+                if record.state == "down":
+                    ledger = view.read_store(directory)[1]
+                else:
+                    ledger = dismantle(directory, record)
+            except UsageError as error:
+                raise ClusterError(str(error)) from None
+            shutil.rmtree(directory.path)
+        return Usage(ledger)
+
+
+def _uid(attempt: Attempt) -> str:
+    return hashlib.sha256(attempt.key.encode()).hexdigest()[:12]
+
+
+def _head_lives(directory: ClusterDir) -> bool:
+    """`ray start` takes a second to notice that a part has died, and to end the rest."""
+    alive = set()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        head = processes.running(directory.pid_file(HEAD))
+        for child in head.children() if head else ():
+            with contextlib.suppress(psutil.Error):
+                if child.status() != psutil.STATUS_ZOMBIE:
+                    alive.add(child.name())
+    return alive >= {"gcs_server", "raylet"}

@@ -1,0 +1,85 @@
+"""Copies a driver's log off its cluster. The job's course never waits on that for long."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from raytide.errors import RaytideError
+
+Source = Callable[[int, bool], Iterator[tuple[int, bytes]]]
+MAX_PAUSE_S = 30.0
+LAST_FETCH_TRIES = 3
+# The last fetch may be long while it gets somewhere.
+LAST_FETCH_SILENCE_S = 15.0
+LAST_FETCH_S = 300.0
+
+
+class LogCopy:
+    """The file is the source's bytes and no more, so its size is the offset to resume from."""
+
+    def __init__(self, path: Path, source: Source, poll_s: float) -> None:
+        path.touch(mode=0o600)
+        self._path, self._source, self._poll_s = path, source, poll_s
+        self._lock = threading.Lock()
+        self._following: threading.Thread | None = None
+        self._finishing, self._closed = threading.Event(), False
+        self._size, self._heard_at = path.stat().st_size, 0.0
+
+    def follow(self) -> None:
+        if self._following is None:
+            self._following = threading.Thread(target=self._follow, daemon=True)
+            self._following.start()
+
+    def finish(self) -> str:
+        """Fetch what is left. Returns why the copy may be short, if it may."""
+        self._finishing.set()
+        problems = ["the cluster stopped sending it"]
+
+        def fetch() -> None:
+            for _ in range(LAST_FETCH_TRIES):
+                problems.append(self._copy(follow=False))
+                if not problems[-1]:
+                    return
+
+        self._heard_at = began = time.monotonic()
+        last = threading.Thread(target=fetch, daemon=True)
+        last.start()
+        while last.is_alive() and time.monotonic() < min(
+            self._heard_at + LAST_FETCH_SILENCE_S, began + LAST_FETCH_S
+        ):
+            last.join(0.1)
+        with self._lock:
+            self._closed = True
+        return problems[-1]
+
+    def _follow(self) -> None:
+        pause_s = self._poll_s
+        while True:
+            # A stream that closes is no result. Each new one may have to start from the top.
+            size = self._size
+            in_vain = self._copy(follow=True) and self._size == size
+            pause_s = min(2 * pause_s, MAX_PAUSE_S) if in_vain else self._poll_s
+            if self._finishing.wait(pause_s):
+                return
+
+    def _copy(self, follow: bool) -> str:
+        try:
+            for position, piece in self._source(self._size, follow):
+                with self._lock:
+                    if self._closed or (follow and self._finishing.is_set()):
+                        break
+                    self._append(position, piece)
+                    self._heard_at = time.monotonic()
+        except (RaytideError, OSError) as error:
+            return str(error)
+        return ""
+
+    def _append(self, position: int, piece: bytes) -> None:
+        with self._path.open("ab") as file:
+            known = file.seek(0, os.SEEK_END) - position
+            if known >= 0:
+                file.write(piece[known:])
+                file.flush()
+                self._size = file.tell()

@@ -1,0 +1,164 @@
+"""Drives one job: make its step's call, advance, commit. It can resume from any commit."""
+
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+from raytide.errors import RaytideError, UsageError
+from raytide.jobs import story, triage
+from raytide.jobs.backend import Backend
+from raytide.jobs.copying import LogCopy
+from raytide.lifecycle.jobs import ACTIVE, advance
+from raytide.model.job import INFRASTRUCTURE, Answer, Ending, Job, News, Step, Usage, Verdict
+
+SAVE_COST_EVERY_S = 2.0
+MAX_PAUSE_S, MAX_BACKOFF_S = 1.0, 8.0
+TRIAGE_S = 30.0
+
+
+class Journal(Protocol):
+    """Where a job's record and logs are kept."""
+
+    def save(self, job: Job) -> None: ...
+
+    def note(self, text: str) -> None: ...
+
+    def stop_order(self) -> Verdict | None: ...
+
+    def log_file(self, attempt: int) -> Path: ...
+
+    def has_output(self, job: Job) -> bool:
+        """Whether the command wrote anything in the latest attempt."""
+
+    def explain(self, attempt: int, text: str) -> None: ...
+
+
+class Driver:
+    def __init__(
+        self,
+        job: Job,
+        backend: Backend,
+        journal: Journal,
+        secrets: Collection[str] = (),
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self.job = self._saved = job
+        self._backend, self._journal, self._clock = backend, journal, clock
+        self._redact = partial(triage.redact, values=secrets)
+        self._copies: dict[int, LogCopy] = {}
+        self._saved_at = clock()
+        self._warned: set[str] = set()
+
+    def step(self) -> float:
+        """Returns how long the next step can wait."""
+        before, stop = self.job, self._journal.stop_order()
+        answer, usage = self._call(before, stop)
+        news = News(self._clock(), answer, usage, stop)
+        self.job = job = advance(before, news)
+        lines = story.tell(before, job, news)
+        if usage and usage.infeasible and usage.infeasible not in self._warned:
+            self._warned.add(usage.infeasible)
+            lines.append(f"warning: {usage.infeasible}")
+        for line in lines:
+            self._journal.note(line)
+        urgent = _gist(job) != _gist(self._saved)
+        if urgent or (job != self._saved and news.now - self._saved_at >= SAVE_COST_EVERY_S):
+            self._journal.save(job)
+            self._saved, self._saved_at = job, news.now
+        if job.step is not before.step:
+            return 0.0
+        if job.troubled_since:  # each pause is as long as all before it
+            return max(self._backend.poll_s, min(news.now - job.troubled_since, MAX_BACKOFF_S))
+        return max(self._backend.poll_s, min((news.now - job.since) / 100, MAX_PAUSE_S))
+
+    def _call(self, job: Job, stop: Verdict | None) -> tuple[Answer, Usage | None]:
+        if job.step in (Step.WAITING, Step.DONE):
+            return Answer(), None
+        backend, attempt = self._backend, job.attempt
+        try:
+            if job.step is Step.RELEASING:
+                return Answer(done=True), backend.release(attempt)
+            # Nothing is begun once a stop is known.
+            begins = job.step in (Step.STARTING, Step.SUBMITTING)
+            answer = Answer() if stop and begins else self._ask(job)
+        except RaytideError as error:
+            final = isinstance(error, UsageError) and job.step in (Step.STARTING, Step.SUBMITTING)
+            refusal = Verdict(Ending.REFUSED, str(error))
+            answer = Answer(verdict=refusal) if final else Answer(trouble=str(error))
+        if verdict := answer.verdict:
+            answer = replace(answer, verdict=replace(verdict, text=self._redact(verdict.text)))
+        answer = replace(answer, trouble=self._redact(answer.trouble))
+        try:
+            for line in backend.events(attempt):
+                self._journal.note(line)
+            return answer, backend.usage(attempt)
+        except RaytideError:  # an unreadable bill is no reason to end the job
+            return answer, None
+
+    def _ask(self, job: Job) -> Answer:
+        backend, attempt = self._backend, job.attempt
+        if attempt.ran_at and job.step in (*ACTIVE, Step.STOPPING):
+            self._copy(job).follow()
+        match job.step:
+            case Step.STARTING:
+                return backend.start(attempt)
+            case Step.SUBMITTING:
+                return backend.submit(attempt)
+            case Step.STOPPING:
+                return backend.stop(attempt)
+            case Step.COLLECTING:
+                self._collect(job)
+                return Answer(done=True)
+            case Step.KEEPING:
+                return Answer(done=not backend.is_up(attempt))
+        return backend.status(attempt)
+
+    def _copy(self, job: Job) -> LogCopy:
+        number = job.attempt.number
+        if number not in self._copies:
+
+            def source(offset: int, follow: bool) -> Iterator[tuple[int, bytes]]:
+                # As it is by now, since its place is learnt bit by bit.
+                return self._backend.log(self.job.attempts[number - 1], offset, follow)
+
+            self._copies = {
+                number: LogCopy(self._journal.log_file(number), source, self._backend.poll_s)
+            }
+        return self._copies[number]
+
+    def _collect(self, job: Job) -> None:
+        attempt = job.attempt
+        assert attempt.verdict
+        if attempt.place.remote_id and (problem := self._copy(job).finish()) and attempt.ran_at:
+            self._journal.note(f"warning: the log may lack its end: {self._redact(problem)}")
+        if _is_mysterious(attempt.verdict) and not self._journal.has_output(job):
+            logs: list[tuple[str, str]] = []
+            reader = threading.Thread(target=self._read_logs, args=(job, logs), daemon=True)
+            reader.start()
+            reader.join(TRIAGE_S)
+            if text := triage.best_explanation(list(logs), attempt.key):
+                self._journal.explain(attempt.number, self._redact(text))
+
+    def _read_logs(self, job: Job, into: list[tuple[str, str]]) -> None:
+        try:
+            for log in self._backend.other_logs(job.attempt):
+                into.append(log)
+        except (RaytideError, OSError):
+            return  # those that were read may do
+
+
+def _is_mysterious(verdict: Verdict) -> bool:
+    """A command that chose its own exit code has said all that there is to say."""
+    if verdict.ending is Ending.COMMAND_FAILED:
+        return verdict.command_code is None or verdict.command_code > 128
+    return verdict.ending in INFRASTRUCTURE
+
+
+def _gist(job: Job) -> object:
+    """What must be stored before the next call. The running cost can wait a moment."""
+    attempts = [(a.place, a.status, a.cluster_cost_before) for a in job.attempts]
+    return job.step, attempts

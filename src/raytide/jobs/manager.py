@@ -1,0 +1,199 @@
+"""Jobs from Python."""
+
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from raytide.config.load import check_unaltered
+from raytide.errors import CommandTimeout, JobStartupFailed, JobStartupTimeout, UsageError
+from raytide.jobs import story, triage
+from raytide.jobs.following import Follower, Listener
+from raytide.jobs.records import JobDir, Output
+from raytide.jobs.submission import Submission, check_limits, submit
+from raytide.jobs.targets import ANYSCALE
+from raytide.local.cluster import Cluster
+from raytide.model.config import ClusterConfig
+from raytide.model.job import Attempt, Ending, Job, Limits
+
+log = logging.getLogger("raytide.jobs")
+LAST_LINES = 100
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
+SUCCESS, FAILED, BROKEN, TERMINATED, TERMINATED_EARLY = 0, -1, -2, -3, -4
+CODES = {
+    Ending.SUCCEEDED: SUCCESS,
+    **dict.fromkeys((Ending.COMMAND_FAILED, Ending.SETUP_FAILED, Ending.INFEASIBLE), FAILED),
+    Ending.LOST: BROKEN,
+}
+ERRORS = {
+    Ending.TIMEOUT: CommandTimeout,
+    Ending.STARTUP_TIMEOUT: JobStartupTimeout,
+    Ending.STARTUP_FAILED: JobStartupFailed,
+    Ending.REFUSED: JobStartupFailed,
+}
+
+
+class JobManager:
+    """Runs jobs, one at a time. They are the same jobs that `raytide jobs` shows.
+
+    `cluster` is a config, for a fresh cluster each time. Or it is an existing cluster: a
+    `Cluster`, its name, a Ray Jobs address or an `anyscale://` target. Times are in seconds.
+    """
+
+    def __init__(
+        self,
+        cluster: ClusterConfig | Cluster | str,
+        *,
+        startup_timeout: float = 600,
+        retries: int = 0,
+        retry_command: bool = False,
+        max_cost: float | None = None,
+        keep_on_failure: float = 0,
+        fail_fast: bool = False,
+        runtime_env: Mapping[str, Any] | None = None,
+    ) -> None:
+        if isinstance(cluster, ClusterConfig):
+            check_unaltered(cluster)
+        elif not isinstance(cluster, Cluster | str):
+            raise UsageError(
+                "Give a name or an address, or `load_config(path)` for a fresh cluster."
+            )
+        self._target = cluster.name if isinstance(cluster, Cluster) else cluster
+        self._limits = Limits(
+            None, startup_timeout, retries, retry_command, max_cost, keep_on_failure, fail_fast
+        )
+        check_limits(self._limits)
+        self._runtime_env = dict(runtime_env or {})
+        self._busy = threading.Lock()
+        self._directory: JobDir | None = None
+        self._job: Job | None = None
+        self._last_logs: str | None = None
+
+    def run_and_wait(
+        self,
+        cmd: str | Sequence[str],
+        env_vars: Mapping[str, str] | None = None,
+        working_dir: str | os.PathLike[str] | None = None,
+        timeout: float | None = 120,
+        upload_path: str | None = None,
+    ) -> tuple[int, float]:
+        """Returns a code and the seconds that the command ran. A string is a line for `sh`.
+
+        The code is 0 for success, -1 if it failed, -2 if the infrastructure broke, -3 if it was
+        terminated, and -4 if that was before it ran.
+        """
+        submission = Submission(
+            self._target,
+            ["sh", "-c", cmd] if isinstance(cmd, str) else list(cmd),
+            replace(self._limits, timeout_s=timeout),
+            dict(env_vars or {}),
+            self._runtime_env,
+            None if working_dir is None else os.fspath(working_dir),
+            upload_path or "",
+        )
+        if not self._busy.acquire(blocking=False):
+            raise UsageError("This JobManager is running a job already. Use one for each.")
+        try:
+            self._directory = self._job = self._last_logs = None
+            with _deferred_signals() as received:
+                job = self._run(submission, received)
+        finally:
+            self._busy.release()
+        assert job.verdict
+        if error := ERRORS.get(job.verdict.ending):
+            raise error(f"Job {job.id}: {job.verdict.text}")
+        last = self._attempt
+        stopped = TERMINATED if last and last.ran_at else TERMINATED_EARLY
+        return CODES.get(job.verdict.ending, stopped), last.run_s(time.time()) if last else 0.0
+
+    def get_last_logs(self) -> str:
+        """The end of the command's output, or else the Ray log that best explains its failure."""
+        if self._directory is None:
+            raise UsageError("No job has been started, so there are no logs.")
+        if self._last_logs is not None:
+            return self._last_logs
+        job, text = self._directory.read(), ""
+        if number := len(job.attempts):
+            output = triage.tail_of(Output(self._directory, job, number).read(final=True))
+            text = "".join(output.splitlines(keepends=True)[-LAST_LINES:])
+            text = text or self._directory.explanation(number)
+        if job.has_ended:
+            self._last_logs = text
+        return text
+
+    @property
+    def in_progress(self) -> bool:
+        return self._busy.locked()
+
+    @property
+    def exit_code(self) -> int | None:
+        """The command's own, if it ended by itself."""
+        last = self._attempt
+        return last.verdict.command_code if last and last.verdict else None
+
+    @property
+    def job_id(self) -> str | None:
+        """Anyscale's id for a job there. Otherwise the one that `raytide jobs` takes."""
+        if isinstance(self._target, str) and self._target.startswith(ANYSCALE):
+            return (self._attempt.place.remote_id or None) if self._attempt else None
+        return self._directory.id if self._directory else None
+
+    @property
+    def job_url(self) -> str | None:
+        return (self._attempt.place.url or None) if self._attempt else None
+
+    @property
+    def last_job_status(self) -> str | None:
+        """In Ray's or Anyscale's own words."""
+        return (self._attempt.status or None) if self._attempt else None
+
+    @property
+    def _attempt(self) -> Attempt | None:
+        return self._job.attempt if self._job and self._job.attempts else None
+
+    def _run(self, submission: Submission, signals: list[int]) -> Job:
+        directory, _ = submit(submission)
+
+        def tick(job: Job) -> None:
+            self._job = job
+            if signals:
+                directory.order_stop(signals[0], interrupted=True)
+
+        def progress(job: Job) -> None:
+            log.info("%s", story.progress(job, time.time()))
+
+        follower = Follower(directory, Listener(None, lambda t: log.info("%s", t), tick, progress))
+        try:
+            self._directory = directory
+            log.info("Began job %s", directory.id)
+            self._job = follower.wait()
+        except BaseException:
+            directory.order_stop()
+            self._job = Follower(directory, Listener()).wait(until_done=True)
+            raise
+        return self._job
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Notes signals, and raises the first again once the earlier handlers are back."""
+    received: list[int] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    # None stands for a handler that Python did not install, and so cannot put back.
+    watched = [n for n in ENDING_SIGNALS if signal.getsignal(n) not in (None, signal.SIG_IGN)]
+    earlier = {
+        number: signal.signal(number, lambda number, _: received.append(number))
+        for number in (watched if is_main else ())
+    }
+    try:
+        yield received
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+        if received:
+            signal.raise_signal(received[0])

@@ -1,0 +1,111 @@
+"""A directory as the zip file that Ray takes for a `working_dir` or a module."""
+
+import hashlib
+import shutil
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from raytide.config.document import read_file
+from raytide.errors import UsageError
+
+# Ray's dashboard takes no larger request.
+MAX_BYTES = 100 * 2**20
+MAX_UNPACKED_BYTES, MAX_FILES, MAX_DEPTH = 2**30, 100_000, 100
+ALWAYS_LEFT_OUT = (".git", "__pycache__/", ".venv/", "venv/")
+IGNORE_FILES = (".gitignore", ".rayignore")
+ADVICE = "List what the job does not need in .gitignore or .rayignore."
+
+Rules = Sequence[tuple[Path, GitIgnoreSpec]]
+
+
+def pack(source: Path, into: Path, excludes: Sequence[str] = (), under: str = "") -> Path:
+    """The file is named by its content, so that a cluster can cache it."""
+    draft = into / "draft.zip"
+    try:
+        paths = _listing(source, excludes)
+        with zipfile.ZipFile(draft, "w") as archive:
+            for path in paths:
+                name = str(Path(under) / path.relative_to(source))
+                entry = zipfile.ZipInfo(f"{name}/" if path.is_dir() else name)
+                entry.external_attr = (path.stat().st_mode | 0o600) << 16
+                entry.compress_type = zipfile.ZIP_DEFLATED
+                with archive.open(entry, "w") as packed:
+                    if path.is_file():
+                        with path.open("rb") as file:
+                            shutil.copyfileobj(file, packed)
+                if draft.stat().st_size >= MAX_BYTES:
+                    raise UsageError(
+                        f"{source} packs to over {MAX_BYTES // 2**20} MiB, which is all that "
+                        f"Ray takes. {ADVICE}"
+                    )
+    except OSError as error:
+        raise UsageError(f"{error.filename}: {error.strerror}. It cannot be uploaded.") from None
+    except UnicodeEncodeError:
+        raise UsageError(f"{source} has a file whose name is not UTF-8. Rename it.") from None
+    with draft.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return draft.replace(into / f"_ray_pkg_{digest[:32]}.zip")
+
+
+def _listing(source: Path, excludes: Sequence[str]) -> list[Path]:
+    rules = [(source, GitIgnoreSpec.from_lines(ALWAYS_LEFT_OUT)), *_rules_above(source)]
+    excluded = GitIgnoreSpec.from_lines(excludes)
+    paths, size = [], 0
+    for path in _walk(source, rules, (source.resolve(),), (source, excluded)):
+        paths.append(path)
+        size += path.stat().st_size
+        if len(paths) > MAX_FILES or size > MAX_UNPACKED_BYTES:
+            raise UsageError(f"{source} holds over {MAX_FILES:,} files or 1 GiB. {ADVICE}")
+    return paths
+
+
+def _rules_above(source: Path) -> Rules:
+    """Those of the repository that it is in, unless they leave out the directory itself."""
+    root = next((path for path in (source, *source.parents) if (path / ".git").exists()), source)
+    above = [path for path in reversed(source.parents) if path.is_relative_to(root)]
+    rules = [rule for path in above for rule in _rules_in(path)]
+    return [] if _is_ignored(source, rules) else rules
+
+
+def _rules_in(directory: Path) -> Rules:
+    files = [directory / name for name in IGNORE_FILES if (directory / name).is_file()]
+    rules = []
+    for file in files:
+        try:
+            lines = read_file(file).decode("utf-8-sig").splitlines()
+            rules.append((directory, GitIgnoreSpec.from_lines(lines)))
+        except UnicodeDecodeError:
+            raise UsageError(f"{file}: not UTF-8 text. Save the file as UTF-8.") from None
+        except ValueError as error:
+            raise UsageError(f"{file}: {error}") from None
+    return rules
+
+
+def _is_ignored(path: Path, rules: Rules) -> bool:
+    """As in git, the nearest file that speaks of the path decides."""
+    ending = "/" if path.is_dir() else ""
+    answers = (
+        spec.check_file(f"{path.relative_to(base)}{ending}").include
+        for base, spec in reversed(rules)
+    )
+    return next((answer for answer in answers if answer is not None), False)
+
+
+def _walk(
+    directory: Path, rules: Rules, trail: tuple[Path, ...], last: tuple[Path, GitIgnoreSpec]
+) -> Iterator[Path]:
+    """Links are followed, as Ray does, but never in a circle. Sockets and pipes are left out."""
+    if len(trail) > MAX_DEPTH:
+        raise UsageError(f"{directory} is more than {MAX_DEPTH} directories deep. {ADVICE}")
+    rules = [*rules, *_rules_in(directory)]
+    for path in sorted(directory.iterdir()):
+        if _is_ignored(path, [*rules, last]):
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and path.resolve() not in trail:
+            yield path
+            yield from _walk(path, rules, (*trail, path.resolve()), last)

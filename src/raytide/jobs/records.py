@@ -1,0 +1,151 @@
+"""A job's directory: its record, what happened to it, and the log of each attempt."""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from raytide.errors import ClusterError, UsageError
+from raytide.files import write_private
+from raytide.jobs.entrypoint import OutputFilter, entrypoint
+from raytide.local import home
+from raytide.model.job import Ending, Job, Verdict
+
+FORMAT = 1
+ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+PIECE_BYTES = 2**20
+CODEC = TypeAdapter(Job)
+
+
+class JobDir:
+    def __init__(self, path: Path) -> None:
+        self.path, self.id = path, path.name
+        self.record_file = path / "job.json"
+        self.events = path / "events.jsonl"
+        self.lock = path / "runner.lock"  # held for as long as anything drives the job
+        self.runner_output = path / "runner.out"
+        self.packages = path / "packages"
+        self._stop = path / "stop"
+
+    @property
+    def runner_command(self) -> list[str]:
+        return [sys.executable, "-P", "-m", "raytide.jobs.runner", str(self.path)]
+
+    def delete(self) -> None:
+        """The record goes first, so that no job is ever listed without its logs."""
+        doomed = self.path.with_name(f".old-{secrets.token_hex(4)}")
+        shutil.rmtree(self.path.rename(doomed))
+
+    def read(self) -> Job:
+        try:
+            fields = json.loads(self.record_file.read_bytes())
+            if fields["format"] > FORMAT:
+                raise ClusterError(f"{self.id} was started by a newer Raytide. Upgrade to it.")
+            return CODEC.validate_python(fields)
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "it is damaged"
+            raise ClusterError(f"{self.record_file} cannot be read: {cause}") from None
+
+    def save(self, job: Job) -> None:
+        fields = {"format": FORMAT, **CODEC.dump_python(job, mode="json")}
+        write_private(self.record_file, json.dumps(fields, indent=1).encode())
+
+    def note(self, text: str) -> None:
+        with contextlib.suppress(OSError):  # a full disk must not keep a cluster up
+            self.events.touch(mode=0o600)
+            with self.events.open("a") as file:
+                print(json.dumps({"time": time.time(), "message": text}), file=file)
+
+    def order_stop(self, number: int = signal.SIGTERM, interrupted: bool = False) -> None:
+        if not self._stop.exists():
+            write_private(self._stop, json.dumps([number, interrupted]).encode())
+
+    def stop_order(self) -> Verdict | None:
+        if not self._stop.exists():
+            return None
+        number, interrupted = json.loads(self._stop.read_bytes())
+        why = f"interrupted by {signal.Signals(number).name}" if interrupted else "told to stop"
+        return Verdict(Ending.STOPPED, f"it was {why}", signal=number)
+
+    def log_file(self, attempt: int) -> Path:
+        return self.path / f"attempt-{attempt}.log"
+
+    def has_output(self, job: Job) -> bool:
+        return any(Output(self, job, job.attempt.number).read(final=True))
+
+    def explain(self, attempt: int, text: str) -> None:
+        write_private(self._explanation(attempt), text.encode(errors="replace"))
+
+    def explanation(self, attempt: int) -> str:
+        file = self._explanation(attempt)
+        return file.read_text() if file.exists() else ""
+
+    def _explanation(self, attempt: int) -> Path:
+        return self.path / f"attempt-{attempt}.explanation"
+
+
+class Output:
+    """Reads what an attempt's command wrote, from where the last read ended."""
+
+    def __init__(self, directory: JobDir, job: Job, number: int) -> None:
+        key = job.attempts[number - 1].key
+        self._file, self._offset = directory.log_file(number), 0
+        self._filter = OutputFilter(key, entrypoint(key, job.command, job.directory))
+
+    def read(self, final: bool) -> Iterator[bytes]:
+        with contextlib.suppress(FileNotFoundError), self._file.open("rb") as file:
+            # Only what is there now, so that a talkative job cannot keep us here.
+            end = os.fstat(file.fileno()).st_size
+            file.seek(self._offset)
+            while self._offset < end and (piece := file.read(PIECE_BYTES)):
+                self._offset += len(piece)
+                if shown := self._filter.feed(piece):
+                    yield shown
+        if final and (rest := self._filter.flush()):
+            yield rest
+
+
+@dataclass(slots=True)
+class Events:
+    file: Path
+    offset: int = 0
+
+    def read(self) -> Iterator[dict[str, object]]:
+        with contextlib.suppress(FileNotFoundError), self.file.open("rb") as file:
+            file.seek(self.offset)
+            while (line := file.readline()).endswith(b"\n"):
+                self.offset += len(line)
+                with contextlib.suppress(ValueError):  # cut short by a full disk
+                    yield json.loads(line)
+
+
+def job_dir(job_id: str) -> JobDir:
+    if not ID.fullmatch(job_id):
+        raise UsageError(f"{job_id!r} is no job id. Use up to 63 letters, digits, `.`, `_` or `-`.")
+    return JobDir(home.home() / "jobs" / job_id)
+
+
+def job_dirs() -> list[JobDir]:
+    return [JobDir(file.parent) for file in sorted(home.home().glob("jobs/[!.]*/job.json"))]
+
+
+def find(job_id: str) -> JobDir:
+    """By its id, or the start of it."""
+    if (exact := job_dir(job_id)).record_file.exists():
+        return exact
+    found = [directory for directory in job_dirs() if directory.id.startswith(job_id)]
+    if len(found) > 1:
+        raise UsageError(f"{job_id} could be {found[0].id} or {found[1].id}. Give more of the id.")
+    if not found:
+        raise UsageError(f"There is no job {job_id}. `raytide jobs list` shows them.")
+    return found[0]

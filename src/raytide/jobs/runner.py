@@ -1,0 +1,59 @@
+"""The process that drives one job. It is detached, so it outlives the command that began it.
+
+It is two processes that share a lock. The parent only keeps the request in memory, and replaces
+the child if that dies. If both die, the next runner has no request: it can still see a submitted
+job to its end and clean up, but begins nothing.
+"""
+
+import fcntl
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+MAX_QUICK_DEATHS, HEALTHY_AFTER_S = 5, 30.0
+LOCK_TRIES = 20
+
+
+def main() -> None:
+    path, given = Path(sys.argv[1]), sys.stdin.buffer.read()
+    if "--locked" not in sys.argv[2:] and not _lock(path / "runner.lock"):
+        return
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    os.dup2(os.open(path / "runner.out", flags, 0o600), sys.stderr.fileno())
+    request = json.loads(given) if given.endswith(b"\n") else None
+    quick_deaths = 0
+    while quick_deaths < MAX_QUICK_DEATHS:
+        began = time.monotonic()
+        if (child := os.fork()) == 0:
+            _drive(path, request)
+            os._exit(0)  # at once: the user's command is waiting for the lock
+        if os.waitpid(child, 0)[1] == 0:
+            os._exit(0)
+        quick_deaths = quick_deaths + 1 if time.monotonic() - began < HEALTHY_AFTER_S else 0
+        time.sleep(0.2 * quick_deaths)
+
+
+def _lock(file: Path) -> bool:
+    descriptor = os.open(file, os.O_RDONLY | os.O_CREAT, 0o600)
+    for _ in range(LOCK_TRIES):  # whoever asks if it is held, holds it for an instant
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        except BlockingIOError:
+            time.sleep(0.01)
+    return False
+
+
+def _drive(path: Path, request: dict[str, Any] | None) -> None:
+    from raytide.jobs.records import JobDir
+    from raytide.jobs.request import Request
+    from raytide.jobs.wiring import see_through
+
+    see_through(JobDir(path), Request(**request) if request else None)
+
+
+if __name__ == "__main__":
+    main()

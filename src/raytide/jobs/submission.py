@@ -1,0 +1,138 @@
+"""Checks a new job, records it and hands it to a runner."""
+
+import fcntl
+import json
+import math
+import os
+import secrets
+import shutil
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from raytide import processes
+from raytide.errors import UsageError
+from raytide.files import open_private
+from raytide.jobs import targets
+from raytide.jobs.records import JobDir, job_dir
+from raytide.jobs.request import Request, build_runtime_env, check_command, pack_local_paths
+from raytide.local import home
+from raytide.local.cluster import Cluster
+from raytide.model.config import ClusterConfig
+from raytide.model.job import Job, Limits
+
+MAX_RETRIES = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    target: ClusterConfig | str  # a fresh cluster's config, or the name of an existing one
+    command: Sequence[str]
+    limits: Limits
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    runtime_env: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    working_dir: str | None = None
+    upload_path: str = ""
+    job_id: str | None = None
+
+
+def submit(submission: Submission) -> tuple[JobDir, bool]:
+    """Returns the job and whether it is new. If this raises UsageError, nothing was started."""
+    job, request = _prepare(submission)
+    directory = job_dir(job.id)
+    if not directory.record_file.exists():
+        try:
+            directory.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            draft = JobDir(Path(tempfile.mkdtemp(prefix=".new-", dir=directory.path.parent)))
+        except OSError as error:
+            raise home.unwritable(error) from None
+        try:
+            if _begin(draft, directory, job, request):
+                return directory, True
+        finally:
+            shutil.rmtree(draft.path, ignore_errors=True)
+    earlier = directory.read()
+    if (earlier.command, earlier.target, earlier.fresh) != (job.command, job.target, job.fresh):
+        raise UsageError(f"The id {job.id} is taken by a job with another command or cluster.")
+    return directory, False
+
+
+def _begin(draft: JobDir, directory: JobDir, job: Job, request: Request) -> bool:
+    """The record appears whole and already locked, so nobody takes it for an abandoned one."""
+    if not job.target.startswith(targets.ANYSCALE):  # whose SDK does its own packing
+        request = replace(
+            request, runtime_env=pack_local_paths(request.runtime_env, draft.packages)
+        )
+    draft.save(job)
+    with open_private(draft.lock) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            draft.path.rename(directory.path)
+        except OSError:  # another command has just taken the id
+            return False
+        given = json.dumps(asdict(request)).encode() + b"\n"
+        processes.detach([*directory.runner_command, "--locked"], given, [lock.fileno()])
+    return True
+
+
+def _prepare(submission: Submission) -> tuple[Job, Request]:
+    check_command(submission.command)
+    check_limits(submission.limits)
+    runtime_env, hidden = build_runtime_env(
+        submission.runtime_env, submission.variables, submission.working_dir
+    )
+    request, target, limits = Request(runtime_env, hidden), submission.target, submission.limits
+    if isinstance(target, ClusterConfig):
+        content = target.content.decode("latin-1")
+        name, is_ours = target.name, True
+        request = replace(request, cluster_file=target.source, cluster_content=content)
+    elif limits.keep_on_failure_s:
+        raise UsageError("Only a fresh cluster can be kept on failure. Any other stays as it is.")
+    elif target.startswith(targets.ANYSCALE):
+        targets.parse_anyscale(target)
+        runtime_env, upload_path = targets.for_anyscale(runtime_env, submission.upload_path)
+        name, is_ours = target, False
+        request = replace(request, runtime_env=runtime_env, upload_path=upload_path)
+    elif address := targets.jobs_address(target):
+        targets.access_to(address, os.environ)
+        name, is_ours = address, False
+    else:
+        cluster = Cluster.find(target)
+        name, is_ours = cluster.name, bool(cluster.environment)  # which refuses one that is down
+    if not is_ours and (limits.max_cost is not None or limits.fail_fast):
+        raise UsageError(
+            "A cost cap and failing fast need a cluster that Raytide scales: "
+            "it cannot see this one's prices or node types."
+        )
+    starts_here = is_ours and "working_dir" not in runtime_env
+    directory = str(Path.cwd()) if starts_here else ""
+    check_command([*submission.command, directory])
+    uid = secrets.token_hex(6)
+    job = Job(
+        id=uid[:8] if submission.job_id is None else submission.job_id,
+        uid=uid,
+        command=tuple(submission.command),
+        target=name,
+        fresh=isinstance(target, ClusterConfig),
+        limits=limits,
+        created_at=time.time(),
+        directory=directory,
+    )
+    return job, request
+
+
+def check_limits(limits: Limits) -> None:
+    positive = {
+        "The timeout": limits.timeout_s,
+        "The start-up timeout": limits.startup_timeout_s,
+        "The cost cap": limits.max_cost,
+        "The time to keep a cluster": limits.keep_on_failure_s or None,
+    }
+    for what, value in positive.items():
+        if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+            raise UsageError(f"{what} has to be a number above zero.")
+    if not isinstance(limits.retries, int) or not 0 <= limits.retries <= MAX_RETRIES:
+        raise UsageError(f"The number of retries has to be from 0 to {MAX_RETRIES}.")

@@ -1,0 +1,56 @@
+"""A job as plain data: what `jobs status --json` prints."""
+
+from typing import Any
+
+from raytide.local.view import describe_bill
+from raytide.model.job import Attempt, Job, Step, Verdict
+
+
+def describe_job(job: Job, now: float) -> dict[str, Any]:
+    last = job.attempts[-1] if job.attempts else None
+    peaks = [a.peak_nodes for a in job.attempts if a.peak_nodes is not None]
+    ended_at = (last.ended_at if last else job.since) if job.has_ended else None
+    return {
+        "id": job.id,
+        "state": job.state,
+        **_result(job.verdict if job.has_ended else None),
+        "command": list(job.command),
+        "target": job.target,
+        "created_at": job.created_at,
+        "ended_at": ended_at,
+        "startup_seconds": round(sum(a.startup_s(now) for a in job.attempts), 2),
+        "run_seconds": round(sum(a.run_s(now) for a in job.attempts), 2),
+        "peak_nodes": max(peaks, default=None),
+        "cost": _money(job.cost),
+        "kept_until": job.kept_until if job.step is Step.KEEPING else None,
+        "problem": job.problem or None,
+        "attempts": [_attempt(attempt, now) for attempt in job.attempts],
+    }
+
+
+def _attempt(attempt: Attempt, now: float) -> dict[str, Any]:
+    return {
+        "number": attempt.number,
+        **_result(attempt.verdict),
+        "cluster": attempt.place.cluster or None,
+        "remote_id": attempt.place.remote_id or None,
+        "url": attempt.place.url or None,
+        "began_at": attempt.began_at,
+        "startup_seconds": round(attempt.startup_s(now), 2),
+        "run_seconds": round(attempt.run_s(now), 2),
+        "peak_nodes": attempt.peak_nodes,
+        "cost": _money(attempt.cost),
+        "bill": describe_bill(attempt.bill)["bill"],
+    }
+
+
+def _result(verdict: Verdict | None) -> dict[str, Any]:
+    return {
+        "exit_code": verdict.exit_code if verdict else None,
+        "reason_code": verdict.ending.value if verdict else None,
+        "reason": verdict.text if verdict else None,
+    }
+
+
+def _money(cost: float | None) -> float | None:
+    return None if cost is None else round(cost, 6)

@@ -1,0 +1,46 @@
+"""Hands the driver a job's backend and this machine's records."""
+
+import os
+import shutil
+import time
+from dataclasses import replace
+
+from raytide.jobs import targets
+from raytide.jobs.backend import Backend
+from raytide.jobs.driver import Driver
+from raytide.jobs.records import JobDir
+from raytide.jobs.request import Request
+from raytide.model.job import Job, Step
+
+STOP_CHECK_S = 0.1
+
+
+def see_through(directory: JobDir, request: Request | None) -> None:
+    job = directory.read()
+    if request is None:
+        job = replace(job, limits=replace(job.limits, retries=0))
+    secrets = request.secrets if request else ()
+    driver = Driver(job, backend_for(directory, job, request), directory, secrets)
+    while driver.job.step is not Step.DONE:
+        order = directory.stop_order()
+        until = driver.step() + time.monotonic()
+        while (left_s := until - time.monotonic()) > 0 and directory.stop_order() == order:
+            time.sleep(min(left_s, STOP_CHECK_S))
+    shutil.rmtree(directory.packages, ignore_errors=True)
+
+
+def backend_for(directory: JobDir, job: Job, request: Request | None) -> Backend:
+    if job.target.startswith(targets.ANYSCALE):
+        from raytide.jobs.backends.anyscale import Anyscale
+
+        return Anyscale(targets.parse_anyscale(job.target), job, request)
+    if address := targets.jobs_address(job.target):
+        from raytide.jobs.backends.ray_jobs import AtAddress
+        from raytide.raylink.jobs import JobsApi
+
+        options = {"runtime_env": request.runtime_env} if request else None
+        api = JobsApi(targets.access_to(address, os.environ))
+        return AtAddress(api, job, options, directory.packages)
+    from raytide.jobs.backends.local import Fresh, Lasting
+
+    return (Fresh if job.fresh else Lasting)(directory, job, request)
