@@ -36,8 +36,12 @@ def tail(path: Path, size: int = TAIL_BYTES) -> str:
 
 
 def last_words(path: Path) -> str:
+    return gist_of(tail(path))
+
+
+def gist_of(output: str) -> str:
     """Why a process died: its last exception, since libraries may go on talking after it."""
-    text = tail(path)
+    text = LOG_DECORATION.sub("", output).strip()
     exceptions = EXCEPTION.findall(text)
     return exceptions[-1][:300] if exceptions else text.rpartition("\n")[2][-300:]
 
@@ -52,3 +56,11 @@ def is_locked(path: Path) -> bool:
     except FileNotFoundError:
         pass
     return False
+
+
+def current_directory() -> str:
+    """A pipeline may delete it under a job that goes on."""
+    try:
+        return str(Path.cwd())
+    except FileNotFoundError:
+        return "/"

@@ -24,6 +24,7 @@ class StandIn(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.states, self.jobs, self.objects, self.head_logs = [], {}, {}, {}
         self.faults = []  # (route, status, whether it takes effect first), each used once
+        self.late_reads = 0  # of a log whose end has not reached storage
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def create(self, body):
@@ -122,7 +123,8 @@ class StandIn(ThreadingHTTPServer):
         if found := re.fullmatch(f"POST {jobs}(\\w+)/terminate", route):
             return self.terminate(self.jobs[found[1]])
         if found := re.fullmatch(r"GET /api/v2/logs/job_logs_download_v2/run-(\w+)", route):
-            log = {found[1]: self.jobs[found[1]].log}
+            whole, self.late_reads = self.jobs[found[1]].log, max(0, self.late_reads - 1)
+            log = {found[1]: whole[: 2 * CHUNK_BYTES] if self.late_reads else whole}
             return self.page(log, CHUNK_BYTES, query.get("next_page_token", [None])[0])
         assert route == "POST /api/v2/logs/get_log_files", route
         request = parse(body, "LogDownloadRequest")

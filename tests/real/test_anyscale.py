@@ -2,10 +2,15 @@
 
 import io
 import zipfile
+from dataclasses import replace
 
 import pytest
 
 import raytide
+from raytide.jobs.backends import anyscale
+from raytide.jobs.request import Request
+from raytide.jobs.targets import parse_anyscale
+from raytide.model.job import Attempt, Job, Limits
 from tests.real.anyscale_stand_in import TOKEN, StandIn
 
 TARGET = "anyscale://nightly?project_id=prj_1&build_id=bld_1&compute_config_id=cpt_1"
@@ -51,7 +56,7 @@ def cloud(rig, monkeypatch):
     ids=["success", "failed", "never ran", "broken", "terminated", "terminated early"],
 )
 def test_every_terminal_state(cloud, states, command, code, exit_code, logs):
-    cloud.states = states
+    cloud.states, cloud.late_reads = states, 2 * (code == 0)
     cloud.head_logs = {
         "monitor.log": b"ERROR\n" * 9,
         "raylet.out": b"ERROR a\nERROR b\n",
@@ -101,3 +106,20 @@ def test_a_refusal_is_a_failed_start(cloud, monkeypatch):
     with pytest.raises(raytide.JobStartupFailed, match="HTTP 401: The token is not valid"):
         raytide.JobManager(TARGET, retries=3).run_and_wait("true", {})
     assert cloud.jobs == {}
+
+
+def test_a_retry_ends_an_attempt_that_was_given_up_and_a_missing_code_is_a_loss(cloud, monkeypatch):
+    job = Job("id", "uid", ("true",), TARGET, False, Limits(), 0)
+    backend = anyscale.Anyscale(parse_anyscale(TARGET), job, Request())
+    first, second = (Attempt(number, job.key(number), 0) for number in (1, 2))
+    cloud.states = ["RUNNING"]
+    first = replace(first, place=backend.submit(first).place)
+    assert backend.status(first).running
+    with pytest.raises(raytide.ClusterError, match="attempt 1 is still running"):
+        backend.submit(second)
+    assert backend.status(first).status == "TERMINATED"
+    cloud.states = ["RUNNING", "OUT_OF_RETRIES"]
+    second = replace(second, place=backend.submit(second).place)
+    assert [backend.status(second).verdict for _ in range(2)] == [None, None]
+    monkeypatch.setattr(anyscale, "LOG_LAG_S", 0)
+    assert backend.status(second).verdict.ending == "lost"

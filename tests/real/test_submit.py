@@ -139,7 +139,7 @@ def test_a_stop_while_the_job_is_pending_holds(rig, address):
     gate.touch()
     key = rig.job()["attempts"][0]["remote_id"]
     wait_for(lambda: "stopped" in rig.cli("exec", "test", "--", "ray", "job", "status", key))
-    assert "sleep 602" not in commands(rig)
+    wait_for(lambda: "sleep 602" not in commands(rig))
 
 
 def test_dropped_streams_and_a_lost_reply_lose_and_repeat_nothing(rig, relay):
@@ -186,6 +186,17 @@ def test_a_wrong_token_is_refused_at_once(rig, address):
     _, err = run.communicate()
     assert run.returncode == 2
     assert "did not accept the token" in err
+
+
+def test_a_shell_without_the_token_leaves_an_orphaned_job_to_one_that_has_it(rig, address):
+    job = rig.cli("submit", address, "--detach", "--", "sleep", "606").strip()
+    rig.wait_for_job("running")
+    for runner in rig.runners():
+        runner.kill()
+    stranger = rig.start("jobs", "stop", job, env=rig.environment | {"RAY_AUTH_TOKEN": "no"})
+    assert "did not accept the token" in stranger.communicate()[1]
+    assert "was stopped" in rig.cli("jobs", "stop", job)
+    assert "sleep 606" not in commands(rig)
 
 
 def python(rig, script):

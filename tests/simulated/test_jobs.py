@@ -9,7 +9,6 @@ import pytest
 from raytide.errors import ClusterError, UsageError
 from raytide.jobs.backend import Backend
 from raytide.jobs.driver import Driver
-from raytide.jobs.entrypoint import entrypoint
 from raytide.jobs.records import JobDir, Output
 from raytide.lifecycle import jobs as machine
 from raytide.model.job import (
@@ -168,7 +167,6 @@ def test_a_job_runs_and_is_billed(tmp_path):
     assert (job.state, job.verdict.exit_code, world.clusters) == ("succeeded", 0, {})
     assert (job.attempt.startup_s(0), job.attempt.run_s(0), job.cost) == (23, 100, 123)
     assert b"".join(Output(world.directory, job, 1).read(final=True)) == b"attempt 1\n"
-    assert entrypoint(job.attempt.key, job.command).endswith("exec work")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 import json
 import os
+import random
 import re
 import shutil
+import subprocess
 import zipfile
 
 import pytest
@@ -73,6 +75,22 @@ def test_a_package_leaves_out_what_git_would(tmp_path):
     assert packed(source, tmp_path, excludes=["/big"]) == expected
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_ignore_patterns_mean_what_they_do_to_git(tmp_path, seed):
+    patterns = "* */ *.py data/** data/**/ data/**/*.csv data/.gitkeep /a.py sub .* ** **/sub/ d?ta"
+    patterns += r" [a-c].py [!a].py [z-a] ! a\ data/*.csv **/k.csv data/sub/ a**y \#x [ /data"
+    dice, source = random.Random(seed), tmp_path / "repo"
+    lines = [dice.choice(["", "!"]) + p for p in dice.sample(patterns.split(), 5)]
+    names = ["a.py", "b.py", "#x", "src/a.py", "src/sub", "data/.gitkeep", "data/j.csv"]
+    write(source, dict.fromkeys([*names, "data/sub/k.csv"], "") | {".gitignore": "\n".join(lines)})
+    git = ("git", "-C", source, "-c", "core.excludesFile=")
+    subprocess.run([*git, "init", "-q"], check=True)
+    kept = subprocess.check_output(
+        [*git, "ls-files", "-o", "--exclude-standard"], text=True
+    ).split()
+    assert packed(source, tmp_path) == sorted(set(kept) - {".gitignore"}), lines
+
+
 def test_a_package_is_named_by_its_content(tmp_path):
     write(tmp_path / "a", {"x": "1"})
     first = package.pack(tmp_path / "a", tmp_path)
@@ -111,6 +129,7 @@ def test_a_runtime_env_brings_its_local_files(tmp_path, monkeypatch):
         (["run", "c.yaml", "--working-dir", "nowhere"], "neither a directory nor"),
         (["run", "c.yaml", "--runtime-env", '{"env_var": {"A": "hunter2"}}'], "mean `env_vars`"),
         (["run", "c.yaml", "--runtime-env", '{"env_vars": {"A": 1}}'], "put this value in quotes"),
+        (["run", "c.yaml", "--runtime-env", "{env_vars: {A: *hunter2}}"], "undefined alias"),
         (["run", "c.yaml", "--id", "../x"], "is no job id"),
         (["submit", "nowhere"], "no cluster named nowhere"),
         (["submit", "http://me:hunter2@127.0.0.1:1"], "with no password"),
@@ -143,6 +162,8 @@ def test_a_stored_job_of_format_1_opens_whole_and_can_be_pruned(cli, tmp_path):
     assert [attempt["bill"][0]["type"] for attempt in job["attempts"]] == ["head", "head"]
     assert cli("jobs", "logs", "nigh", "--attempt", "1").stdout == "hello\n"
     assert "Trying again" in cli("jobs", "status", "nightly", "--json").stdout
+    again = cli("submit", "demo", "--id", "nightly", "--", "sh", "-c", "echo hello; exit 3")
+    assert (again.returncode, again.stdout) == (3, "hello\n" * 2)
     assert "0 jobs" in cli("jobs", "prune", "--older-than", "3650d").stdout
     assert "1 job." in cli("jobs", "prune", "--older-than", "0").stdout
     assert sorted(path.name for path in jobs.iterdir()) == ["damaged", "newer"]

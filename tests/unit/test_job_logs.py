@@ -1,12 +1,15 @@
+import os
 import random
+import signal
+import subprocess
 import threading
 
 import pytest
 
 from raytide.errors import ClusterError
 from raytide.jobs import copying, triage
-from raytide.jobs.copying import LogCopy
-from raytide.jobs.entrypoint import OutputFilter
+from raytide.jobs.copying import FileSink, LogCopy
+from raytide.jobs.entrypoint import OutputFilter, entrypoint
 from tests.waiting import wait_for
 
 RAYS_LINE = b"Running entrypoint for job key: Run it\n"
@@ -34,7 +37,7 @@ def test_scenario_25_a_stream_that_never_closes_holds_up_nothing(tmp_path, monke
         hang.wait()
         yield 8, b"too late\n"
 
-    copy = LogCopy(tmp_path / "log", source, 0.01)
+    copy = LogCopy(FileSink(tmp_path / "log"), source, 0.01)
     copy.follow()
     wait_for((tmp_path / "log").read_bytes)
     assert copy.finish() == "the cluster stopped sending it"
@@ -53,7 +56,7 @@ def test_scenario_26_a_copy_resumes_by_offset_even_in_another_process(tmp_path):
         if offset + 400 < 1000:
             raise ClusterError("dropped")
 
-    assert LogCopy(tmp_path / "log", source, 0.01).finish() == ""
+    assert LogCopy(FileSink(tmp_path / "log"), source, 0.01).finish() == ""
     assert ((tmp_path / "log").read_bytes(), offsets) == (log, [100, 560, 980])
 
 
@@ -91,3 +94,26 @@ def test_values_are_redacted_in_any_spelling(text):
     redacted = triage.redact(f"{text}\nexit 1", ['pass"wörd', "1"])
     assert "rd" not in redacted
     assert redacted.endswith("\nexit 1")
+
+
+@pytest.mark.parametrize(
+    ("script", "output", "code"),
+    [
+        (
+            "echo one; echo two > /dev/stderr; echo three | tee /dev/stdout",
+            "one two three three",
+            0,
+        ),
+        ("sleep 20 & echo left behind; exit 3", "left behind", 3),
+        ("echo last; kill -9 $$", "last", 137),
+    ],
+)
+def test_the_command_cannot_harm_its_log_or_hold_up_its_end(tmp_path, script, output, code):
+    line = entrypoint("key", ["sh", "-c", script], str(tmp_path))
+    with (tmp_path / "log").open("a") as log:  # as Ray runs it
+        shell = subprocess.Popen(line, shell=True, stdout=log, stderr=log, start_new_session=True)
+    assert shell.wait() == code
+    if "sleep" in script:
+        os.killpg(shell.pid, signal.SIGKILL)  # which fails if it was waited for
+    shown = OutputFilter("key", line).feed((tmp_path / "log").read_bytes())
+    assert shown.decode().split() == output.split()

@@ -1,7 +1,6 @@
 """The `raytide` command."""
 
 import os
-import signal
 import sys
 
 from raytide.errors import RaytideError, UsageError
@@ -22,11 +21,10 @@ def main() -> None:
         _discard_output()
         sys.exit(1)
     except Interrupted as interrupt:
-        if interrupt.signal == signal.SIGPIPE:
-            _discard_output()
+        _discard_output()
         sys.exit(128 + interrupt.signal)
 
 
 def _discard_output() -> None:
-    """Or Python fails again, and complains, when it flushes at exit."""
+    """Or Python fails again, or blocks, when it flushes at exit."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

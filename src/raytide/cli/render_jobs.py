@@ -4,6 +4,7 @@ import shlex
 import time
 
 from raytide.cli.render import Json, bill, table
+from raytide.model.job import command_ended
 from raytide.model.text import duration, money, plural
 
 COMMAND_SHOWN = 60
@@ -14,9 +15,9 @@ def headline(job: Json) -> str:
         return f"Job {job['id']} is {job['state']}."
     verb = {"timed_out": "timed out", "stopped": "was stopped", "broken": "broke"}
     ended = f"Job {job['id']} {verb.get(job['state'], job['state'])}"
-    if job["state"] == "succeeded":
+    if job["reason"] == command_ended(0).text:
         return f"{ended}."
-    own = job["reason_code"] == "command_failed"
+    own = job["reason_code"] in ("succeeded", "command_failed")
     return f"{ended}: {job['reason'].rstrip('.')}" + (
         "." if own else f" (code {job['exit_code']})."
     )

@@ -8,7 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raytide.cli import render, render_jobs
-from raytide.cli.terminal import Interrupted, Progress, held_signals, ignore_signals
+from raytide.cli.terminal import (
+    Interrupted,
+    Progress,
+    held_signals,
+    ignore_signals,
+    raise_on_signals,
+)
 from raytide.config.durations import parse_duration
 from raytide.config.environment import read_assignments, read_env_file
 from raytide.errors import ClusterError, RaytideError, UsageError
@@ -85,8 +91,10 @@ def _attend(directory: JobDir, follower: Follower, progress: Progress) -> int:
         number = error.signal if isinstance(error, Interrupted) else signal.SIGTERM
         directory.order_stop(number, interrupted=isinstance(error, Interrupted))
         try:
+            raise_on_signals()
             job = follower.wait(until_done=True)
-        except (Interrupted, OSError):  # nobody reads our output any more
+            ignore_signals()
+        except (Interrupted, OSError):  # nobody reads our output any more, or it is stuck
             follower.listener.output = None
             job = follower.wait(until_done=True)
         _close(directory, job, progress)

@@ -1,10 +1,10 @@
 """Copies a driver's log off its cluster. The job's course never waits on that for long."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Protocol
 
 from raytide.errors import RaytideError
 
@@ -16,21 +16,42 @@ LAST_FETCH_SILENCE_S = 15.0
 LAST_FETCH_S = 300.0
 
 
-class LogCopy:
-    """The file is the source's bytes and no more, so its size is the offset to resume from."""
+class Sink(Protocol):
+    size: int  # of all that it has been given, which is the offset to resume from
 
-    def __init__(self, path: Path, source: Source, poll_s: float) -> None:
+    def append(self, piece: bytes) -> None: ...
+
+
+class FileSink:
+    """The file is the source's bytes and no more, so any process can resume it."""
+
+    def __init__(self, path: Path) -> None:
         path.touch(mode=0o600)
-        self._path, self._source, self._poll_s = path, source, poll_s
+        self._path, self.size = path, path.stat().st_size
+
+    def append(self, piece: bytes) -> None:
+        try:
+            with self._path.open("ab") as file:
+                file.write(piece)
+        finally:
+            self.size = self._path.stat().st_size  # a full disk takes only a part
+
+
+class LogCopy:
+    def __init__(self, sink: Sink, source: Source, poll_s: float) -> None:
+        self._sink, self._source, self._poll_s = sink, source, poll_s
         self._lock = threading.Lock()
         self._following: threading.Thread | None = None
         self._finishing, self._closed = threading.Event(), False
-        self._size, self._heard_at = path.stat().st_size, 0.0
+        self._heard_at = 0.0
 
     def follow(self) -> None:
         if self._following is None:
             self._following = threading.Thread(target=self._follow, daemon=True)
             self._following.start()
+
+    def abandon(self) -> None:
+        self._finishing.set()
 
     def finish(self) -> str:
         """Fetch what is left. Returns why the copy may be short, if it may."""
@@ -58,28 +79,21 @@ class LogCopy:
         pause_s = self._poll_s
         while True:
             # A stream that closes is no result. Each new one may have to start from the top.
-            size = self._size
-            in_vain = self._copy(follow=True) and self._size == size
+            size = self._sink.size
+            in_vain = self._copy(follow=True) and self._sink.size == size
             pause_s = min(2 * pause_s, MAX_PAUSE_S) if in_vain else self._poll_s
             if self._finishing.wait(pause_s):
                 return
 
     def _copy(self, follow: bool) -> str:
         try:
-            for position, piece in self._source(self._size, follow):
+            for position, piece in self._source(self._sink.size, follow):
                 with self._lock:
                     if self._closed or (follow and self._finishing.is_set()):
                         break
-                    self._append(position, piece)
+                    if 0 <= (known := self._sink.size - position) < len(piece):
+                        self._sink.append(piece[known:])
                     self._heard_at = time.monotonic()
         except (RaytideError, OSError) as error:
             return str(error)
         return ""
-
-    def _append(self, position: int, piece: bytes) -> None:
-        with self._path.open("ab") as file:
-            known = file.seek(0, os.SEEK_END) - position
-            if known >= 0:
-                file.write(piece[known:])
-                file.flush()
-                self._size = file.tell()

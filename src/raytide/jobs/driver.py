@@ -5,19 +5,29 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Protocol
 
 from raytide.errors import RaytideError, UsageError
 from raytide.jobs import story, triage
 from raytide.jobs.backend import Backend
-from raytide.jobs.copying import LogCopy
+from raytide.jobs.copying import LogCopy, Sink
 from raytide.lifecycle.jobs import ACTIVE, advance
-from raytide.model.job import INFRASTRUCTURE, Answer, Ending, Job, News, Step, Usage, Verdict
+from raytide.model.job import (
+    INFRASTRUCTURE,
+    Answer,
+    Attempt,
+    Ending,
+    Job,
+    News,
+    Step,
+    Usage,
+    Verdict,
+)
 
 SAVE_COST_EVERY_S = 2.0
 MAX_PAUSE_S, MAX_BACKOFF_S = 1.0, 8.0
 TRIAGE_S = 30.0
+QUOTING = (Ending.REFUSED, Ending.SETUP_FAILED, Ending.LOST)  # their text may be the backend's
 
 
 class Journal(Protocol):
@@ -29,7 +39,7 @@ class Journal(Protocol):
 
     def stop_order(self) -> Verdict | None: ...
 
-    def log_file(self, attempt: int) -> Path: ...
+    def log_sink(self, attempt: Attempt) -> Sink: ...
 
     def has_output(self, job: Job) -> bool:
         """Whether the command wrote anything in the latest attempt."""
@@ -45,13 +55,20 @@ class Driver:
         journal: Journal,
         secrets: Collection[str] = (),
         clock: Callable[[], float] = time.time,
+        save_every_s: float = SAVE_COST_EVERY_S,
     ) -> None:
-        self.job = self._saved = job
+        # Nobody has tried the calls in the meantime.
+        self.job = self._saved = replace(job, troubled_since=None)
+        self._save_every_s = save_every_s
         self._backend, self._journal, self._clock = backend, journal, clock
         self._redact = partial(triage.redact, values=secrets)
         self._copies: dict[int, LogCopy] = {}
         self._saved_at = clock()
         self._warned: set[str] = set()
+
+    def close(self) -> None:
+        for copy in self._copies.values():
+            copy.abandon()
 
     def step(self) -> float:
         """Returns how long the next step can wait."""
@@ -66,7 +83,7 @@ class Driver:
         for line in lines:
             self._journal.note(line)
         urgent = _gist(job) != _gist(self._saved)
-        if urgent or (job != self._saved and news.now - self._saved_at >= SAVE_COST_EVERY_S):
+        if urgent or (job != self._saved and news.now - self._saved_at >= self._save_every_s):
             self._journal.save(job)
             self._saved, self._saved_at = job, news.now
         if job.step is not before.step:
@@ -85,18 +102,18 @@ class Driver:
             # Nothing is begun once a stop is known.
             begins = job.step in (Step.STARTING, Step.SUBMITTING)
             answer = Answer() if stop and begins else self._ask(job)
-        except RaytideError as error:
+        except (RaytideError, OSError) as error:
             final = isinstance(error, UsageError) and job.step in (Step.STARTING, Step.SUBMITTING)
             refusal = Verdict(Ending.REFUSED, str(error))
             answer = Answer(verdict=refusal) if final else Answer(trouble=str(error))
-        if verdict := answer.verdict:
+        if (verdict := answer.verdict) and verdict.ending in QUOTING:
             answer = replace(answer, verdict=replace(verdict, text=self._redact(verdict.text)))
         answer = replace(answer, trouble=self._redact(answer.trouble))
         try:
             for line in backend.events(attempt):
                 self._journal.note(line)
             return answer, backend.usage(attempt)
-        except RaytideError:  # an unreadable bill is no reason to end the job
+        except (RaytideError, OSError):  # an unreadable bill is no reason to end the job
             return answer, None
 
     def _ask(self, job: Job) -> Answer:
@@ -126,7 +143,7 @@ class Driver:
                 return self._backend.log(self.job.attempts[number - 1], offset, follow)
 
             self._copies = {
-                number: LogCopy(self._journal.log_file(number), source, self._backend.poll_s)
+                number: LogCopy(self._journal.log_sink(job.attempt), source, self._backend.poll_s)
             }
         return self._copies[number]
 
@@ -153,9 +170,7 @@ class Driver:
 
 def _is_mysterious(verdict: Verdict) -> bool:
     """A command that chose its own exit code has said all that there is to say."""
-    if verdict.ending is Ending.COMMAND_FAILED:
-        return verdict.command_code is None or verdict.command_code > 128
-    return verdict.ending in INFRASTRUCTURE
+    return verdict.ending in INFRASTRUCTURE or (verdict.command_code or 0) > 128
 
 
 def _gist(job: Job) -> object:

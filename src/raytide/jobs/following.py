@@ -70,8 +70,9 @@ class Follower:
         events = list(self._events.read())
         while self.listener.output and self._number <= len(job.attempts):
             is_whole = self._number < len(job.attempts) or job.has_ended
-            self._output = self._output or Output(self._directory, job, self._number)
-            for piece in self._output.read(final=is_whole):
+            if self._output is None and job.attempts[self._number - 1].place.remote_id:
+                self._output = Output(self._directory, job, self._number)
+            for piece in self._output.read(final=is_whole) if self._output else ():
                 self.listener.output(piece)
             if self._number == len(job.attempts):
                 break

@@ -109,7 +109,9 @@ class JobManager:
             raise error(f"Job {job.id}: {job.verdict.text}")
         last = self._attempt
         stopped = TERMINATED if last and last.ran_at else TERMINATED_EARLY
-        return CODES.get(job.verdict.ending, stopped), last.run_s(time.time()) if last else 0.0
+        gave_up = self.last_job_status == "OUT_OF_RETRIES"  # Anyscale's word, whatever the cause
+        code = FAILED if gave_up else CODES.get(job.verdict.ending, stopped)
+        return code, last.run_s(time.time()) if last else 0.0
 
     def get_last_logs(self) -> str:
         """The end of the command's output, or else the Ray log that best explains its failure."""

@@ -6,10 +6,9 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
 from raytide.config.document import read_file
 from raytide.errors import UsageError
+from raytide.jobs.ignoring import Rule, is_ignored, rules_from
 
 # Ray's dashboard takes no larger request.
 MAX_BYTES = 100 * 2**20
@@ -17,8 +16,6 @@ MAX_UNPACKED_BYTES, MAX_FILES, MAX_DEPTH = 2**30, 100_000, 100
 ALWAYS_LEFT_OUT = (".git", "__pycache__/", ".venv/", "venv/")
 IGNORE_FILES = (".gitignore", ".rayignore")
 ADVICE = "List what the job does not need in .gitignore or .rayignore."
-
-Rules = Sequence[tuple[Path, GitIgnoreSpec]]
 
 
 def pack(source: Path, into: Path, excludes: Sequence[str] = (), under: str = "") -> Path:
@@ -51,10 +48,9 @@ def pack(source: Path, into: Path, excludes: Sequence[str] = (), under: str = ""
 
 
 def _listing(source: Path, excludes: Sequence[str]) -> list[Path]:
-    rules = [(source, GitIgnoreSpec.from_lines(ALWAYS_LEFT_OUT)), *_rules_above(source)]
-    excluded = GitIgnoreSpec.from_lines(excludes)
+    final = rules_from(source, [*excludes, *ALWAYS_LEFT_OUT])
     paths, size = [], 0
-    for path in _walk(source, rules, (source.resolve(),), (source, excluded)):
+    for path in _walk(source, _rules_above(source), final, (source.resolve(),)):
         paths.append(path)
         size += path.stat().st_size
         if len(paths) > MAX_FILES or size > MAX_UNPACKED_BYTES:
@@ -62,50 +58,36 @@ def _listing(source: Path, excludes: Sequence[str]) -> list[Path]:
     return paths
 
 
-def _rules_above(source: Path) -> Rules:
+def _rules_above(source: Path) -> list[Rule]:
     """Those of the repository that it is in, unless they leave out the directory itself."""
     root = next((path for path in (source, *source.parents) if (path / ".git").exists()), source)
     above = [path for path in reversed(source.parents) if path.is_relative_to(root)]
     rules = [rule for path in above for rule in _rules_in(path)]
-    return [] if _is_ignored(source, rules) else rules
+    return [] if is_ignored(source, rules) else rules
 
 
-def _rules_in(directory: Path) -> Rules:
-    files = [directory / name for name in IGNORE_FILES if (directory / name).is_file()]
+def _rules_in(directory: Path) -> list[Rule]:
     rules = []
-    for file in files:
+    for file in (directory / name for name in IGNORE_FILES if (directory / name).is_file()):
         try:
-            lines = read_file(file).decode("utf-8-sig").splitlines()
-            rules.append((directory, GitIgnoreSpec.from_lines(lines)))
+            rules += rules_from(directory, read_file(file).decode("utf-8-sig").splitlines())
         except UnicodeDecodeError:
             raise UsageError(f"{file}: not UTF-8 text. Save the file as UTF-8.") from None
-        except ValueError as error:
-            raise UsageError(f"{file}: {error}") from None
     return rules
 
 
-def _is_ignored(path: Path, rules: Rules) -> bool:
-    """As in git, the nearest file that speaks of the path decides."""
-    ending = "/" if path.is_dir() else ""
-    answers = (
-        spec.check_file(f"{path.relative_to(base)}{ending}").include
-        for base, spec in reversed(rules)
-    )
-    return next((answer for answer in answers if answer is not None), False)
-
-
 def _walk(
-    directory: Path, rules: Rules, trail: tuple[Path, ...], last: tuple[Path, GitIgnoreSpec]
+    directory: Path, rules: list[Rule], final: list[Rule], trail: tuple[Path, ...]
 ) -> Iterator[Path]:
     """Links are followed, as Ray does, but never in a circle. Sockets and pipes are left out."""
     if len(trail) > MAX_DEPTH:
         raise UsageError(f"{directory} is more than {MAX_DEPTH} directories deep. {ADVICE}")
-    rules = [*rules, *_rules_in(directory)]
+    rules = rules + _rules_in(directory)
     for path in sorted(directory.iterdir()):
-        if _is_ignored(path, [*rules, last]):
+        if is_ignored(path, rules + final):
             continue
         if path.is_file():
             yield path
         elif path.is_dir() and path.resolve() not in trail:
             yield path
-            yield from _walk(path, rules, (*trail, path.resolve()), last)
+            yield from _walk(path, rules, final, (*trail, path.resolve()))

@@ -17,9 +17,10 @@ from pydantic import TypeAdapter
 
 from raytide.errors import ClusterError, UsageError
 from raytide.files import write_private
-from raytide.jobs.entrypoint import OutputFilter, entrypoint
+from raytide.jobs.copying import FileSink
+from raytide.jobs.entrypoint import OutputFilter
 from raytide.local import home
-from raytide.model.job import Ending, Job, Verdict
+from raytide.model.job import Attempt, Ending, Job, Verdict
 
 FORMAT = 1
 ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
@@ -80,6 +81,9 @@ class JobDir:
     def log_file(self, attempt: int) -> Path:
         return self.path / f"attempt-{attempt}.log"
 
+    def log_sink(self, attempt: Attempt) -> FileSink:
+        return FileSink(self.log_file(attempt.number))
+
     def has_output(self, job: Job) -> bool:
         return any(Output(self, job, job.attempt.number).read(final=True))
 
@@ -98,9 +102,9 @@ class Output:
     """Reads what an attempt's command wrote, from where the last read ended."""
 
     def __init__(self, directory: JobDir, job: Job, number: int) -> None:
-        key = job.attempts[number - 1].key
+        attempt = job.attempts[number - 1]
         self._file, self._offset = directory.log_file(number), 0
-        self._filter = OutputFilter(key, entrypoint(key, job.command, job.directory))
+        self._filter = OutputFilter(attempt.key, attempt.place.line)
 
     def read(self, final: bool) -> Iterator[bytes]:
         with contextlib.suppress(FileNotFoundError), self._file.open("rb") as file:

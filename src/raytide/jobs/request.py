@@ -52,7 +52,7 @@ def build_runtime_env(
 ) -> tuple[dict[str, Any], list[str]]:
     """Returns it with the values that must not be shown. Local paths in it are made absolute."""
     settings = {str(key): value for key, value in base.items() if value is not None}
-    expanded = settings.pop("env_vars", {})
+    expanded = settings.pop("env_vars", None) or {}
     for name, value in {**expanded, **variables}.items():
         if not _is_text(name, value) or not name or "=" in name:
             raise UsageError("Each variable needs a name without `=`, and UTF-8 text as its value.")

@@ -15,12 +15,12 @@ from typing import Any
 
 from raytide import processes
 from raytide.errors import UsageError
-from raytide.files import open_private
+from raytide.files import current_directory, open_private
 from raytide.jobs import targets
 from raytide.jobs.records import JobDir, job_dir
 from raytide.jobs.request import Request, build_runtime_env, check_command, pack_local_paths
 from raytide.local import home
-from raytide.local.cluster import Cluster
+from raytide.local.cluster import Cluster, locate
 from raytide.model.config import ClusterConfig
 from raytide.model.job import Job, Limits
 
@@ -41,9 +41,10 @@ class Submission:
 
 def submit(submission: Submission) -> tuple[JobDir, bool]:
     """Returns the job and whether it is new. If this raises UsageError, nothing was started."""
-    job, request = _prepare(submission)
-    directory = job_dir(job.id)
-    if not directory.record_file.exists():
+    directory = None if submission.job_id is None else job_dir(submission.job_id)
+    if directory is None or not directory.record_file.exists():
+        job, request = _prepare(submission)
+        directory = job_dir(job.id)
         try:
             directory.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             draft = JobDir(Path(tempfile.mkdtemp(prefix=".new-", dir=directory.path.parent)))
@@ -54,10 +55,18 @@ def submit(submission: Submission) -> tuple[JobDir, bool]:
                 return directory, True
         finally:
             shutil.rmtree(draft.path, ignore_errors=True)
-    earlier = directory.read()
-    if (earlier.command, earlier.target, earlier.fresh) != (job.command, job.target, job.fresh):
-        raise UsageError(f"The id {job.id} is taken by a job with another command or cluster.")
+    earlier, target = directory.read(), submission.target
+    if (earlier.command, earlier.target) != (tuple(submission.command), _name_of(target)):
+        raise UsageError(f"The id {earlier.id} is taken by a job with another command or cluster.")
     return directory, False
+
+
+def _name_of(target: ClusterConfig | str) -> str:
+    """Whether or not it is still there."""
+    if isinstance(target, ClusterConfig):
+        return target.name
+    is_anyscale = target.startswith(targets.ANYSCALE)
+    return target if is_anyscale else targets.jobs_address(target) or locate(target).name
 
 
 def _begin(draft: JobDir, directory: JobDir, job: Job, request: Request) -> bool:
@@ -87,35 +96,35 @@ def _prepare(submission: Submission) -> tuple[Job, Request]:
     request, target, limits = Request(runtime_env, hidden), submission.target, submission.limits
     if isinstance(target, ClusterConfig):
         content = target.content.decode("latin-1")
-        name, is_ours = target.name, True
+        is_ours, is_near = True, target.provider != "kubernetes"
         request = replace(request, cluster_file=target.source, cluster_content=content)
     elif limits.keep_on_failure_s:
         raise UsageError("Only a fresh cluster can be kept on failure. Any other stays as it is.")
     elif target.startswith(targets.ANYSCALE):
         targets.parse_anyscale(target)
         runtime_env, upload_path = targets.for_anyscale(runtime_env, submission.upload_path)
-        name, is_ours = target, False
+        is_ours = False
         request = replace(request, runtime_env=runtime_env, upload_path=upload_path)
     elif address := targets.jobs_address(target):
         targets.access_to(address, os.environ)
-        name, is_ours = address, False
+        is_ours = False
     else:
-        cluster = Cluster.find(target)
-        name, is_ours = cluster.name, bool(cluster.environment)  # which refuses one that is down
+        is_ours = bool(Cluster.find(target).environment)  # which refuses one that is down
+        is_near = not ((record := locate(target).read()) and record.head_pod)
     if not is_ours and (limits.max_cost is not None or limits.fail_fast):
         raise UsageError(
             "A cost cap and failing fast need a cluster that Raytide scales: "
             "it cannot see this one's prices or node types."
         )
-    starts_here = is_ours and "working_dir" not in runtime_env
-    directory = str(Path.cwd()) if starts_here else ""
+    starts_here = is_ours and is_near and "working_dir" not in runtime_env
+    directory = current_directory() if starts_here else ""
     check_command([*submission.command, directory])
     uid = secrets.token_hex(6)
     job = Job(
         id=uid[:8] if submission.job_id is None else submission.job_id,
         uid=uid,
         command=tuple(submission.command),
-        target=name,
+        target=_name_of(target),
         fresh=isinstance(target, ClusterConfig),
         limits=limits,
         created_at=time.time(),

@@ -1,10 +1,13 @@
 """Hands the driver a job's backend and this machine's records."""
 
+import contextlib
 import os
 import shutil
+import sys
 import time
 from dataclasses import replace
 
+from raytide.errors import ClusterError, UsageError
 from raytide.jobs import targets
 from raytide.jobs.backend import Backend
 from raytide.jobs.driver import Driver
@@ -20,13 +23,28 @@ def see_through(directory: JobDir, request: Request | None) -> None:
     if request is None:
         job = replace(job, limits=replace(job.limits, retries=0))
     secrets = request.secrets if request else ()
-    driver = Driver(job, backend_for(directory, job, request), directory, secrets)
+    backend = backend_for(directory, job, request)
+    if request is None and not _has_access(job, backend):
+        return
+    driver = Driver(job, backend, directory, secrets)
     while driver.job.step is not Step.DONE:
         order = directory.stop_order()
         until = driver.step() + time.monotonic()
         while (left_s := until - time.monotonic()) > 0 and directory.stop_order() == order:
             time.sleep(min(left_s, STOP_CHECK_S))
     shutil.rmtree(directory.packages, ignore_errors=True)
+
+
+def _has_access(job: Job, backend: Backend) -> bool:
+    """Any shell may bring a runner back. One without the job's token leaves it for the next."""
+    try:
+        with contextlib.suppress(ClusterError):
+            if job.attempts:
+                backend.status(job.attempt)
+    except UsageError as error:
+        print(error, file=sys.stderr, flush=True)
+        return False
+    return True
 
 
 def backend_for(directory: JobDir, job: Job, request: Request | None) -> Backend:

@@ -92,8 +92,10 @@ def _attend(job: Job, news: News) -> Job:
     if verdict := _order(job, news) or _overstepped(job, news):
         step = Step.COLLECTING if job.step is Step.STARTING else Step.STOPPING
         return _enter(_end(job, verdict, news), step, news)
-    if answer.done and job.step in (Step.STARTING, Step.SUBMITTING):
-        return _enter(job, Step.SUBMITTING if job.step is Step.STARTING else Step.PENDING, news)
+    if answer.done and job.step is Step.STARTING:
+        return _enter(job, Step.SUBMITTING, news)
+    if answer.done and job.step is Step.SUBMITTING:  # which has seen the earlier attempts end
+        return _enter(job, Step.PENDING, news, problem="")
     return job
 
 

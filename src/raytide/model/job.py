@@ -99,6 +99,7 @@ class Place:
     cluster: str = ""
     remote_id: str = ""  # the backend's own name for it
     url: str = ""
+    line: str = ""  # that Ray was given, and quotes in the log
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +134,7 @@ class Job:
     limits: Limits
     created_at: float
     directory: str = ""  # where the command starts, if not in a working_dir
+    first_key: str = ""  # if the user has chosen what Ray calls it
     step: Step = Step.WAITING
     since: float = 0.0
     attempts: tuple[Attempt, ...] = ()
@@ -143,6 +145,8 @@ class Job:
     problem: str = ""  # what could not be cleaned up
 
     def key(self, attempt: int) -> str:
+        if self.first_key:
+            return self.first_key if attempt == 1 or self.fresh else f"{self.first_key}-{attempt}"
         return f"raytide-{self.uid}-{attempt}"
 
     @property

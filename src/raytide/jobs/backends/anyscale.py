@@ -13,7 +13,7 @@ from typing import Any
 from raytide.errors import ClusterError, UsageError
 from raytide.jobs import triage
 from raytide.jobs.backend import REQUEST_LOST, Backend
-from raytide.jobs.entrypoint import entrypoint
+from raytide.jobs.entrypoint import closing_line, entrypoint
 from raytide.jobs.records import PIECE_BYTES
 from raytide.jobs.request import Request
 from raytide.jobs.targets import AnyscaleTarget
@@ -21,8 +21,10 @@ from raytide.model.job import Answer, Attempt, Ending, Job, Place, Verdict, comm
 
 TIMEOUT_S = 30
 TAG = "raytide-attempt"
+ENDED = ("SUCCESS", "OUT_OF_RETRIES", "BROKEN", "TERMINATED")
 HAS_RUN = ("RUNNING", "ERRORED")
-# Anyscale reports no exit code, so the command's shell prints it. Logs reach storage late.
+# Anyscale reports no exit code, so the command's shell prints it. Logs reach storage late, so a
+# result waits for that line, or for the one that closes a success.
 REPORT_CODE = '{ c=$?; printf "\\nraytide: the command exited with code %d\\n" $c; exit $c; }'
 REPORTED_CODE = re.compile(r"^raytide: the command exited with code (\d+)$", re.MULTILINE)
 LOG_LAG_S, LAST_BYTES = 30.0, 4096
@@ -33,6 +35,7 @@ class Anyscale(Backend):
 
     def __init__(self, target: AnyscaleTarget, job: Job, request: Request | None) -> None:
         self._target, self._job, self._request = target, job, request
+        self._ended_at: dict[str, float] = {}
 
     @cached_property
     def _sdk(self) -> Any:
@@ -65,8 +68,11 @@ class Anyscale(Backend):
         if (job := self._find(attempt)) is None:
             if self._request is None:
                 return Answer(verdict=REQUEST_LOST)
+            for number in range(1, attempt.number):  # one may have been given up out of reach
+                if self.stop(Attempt(number, self._job.key(number), 0)).status not in ("", *ENDED):
+                    raise ClusterError(f"attempt {number} is still running")
             job = self._create(attempt)
-        return Answer(done=True, place=self._place(job), status=job.state.current_state)
+        return Answer(done=True, place=self._place(job, attempt), status=job.state.current_state)
 
     def status(self, attempt: Attempt) -> Answer:
         if (job := self._find(attempt)) is None:
@@ -74,14 +80,14 @@ class Anyscale(Backend):
         state = job.state.current_state
         return Answer(
             running=state in HAS_RUN,
-            verdict=self._verdict(job),
+            verdict=self._verdict(job, attempt),
             status=state,
-            place=self._place(job, attempt.place.cluster),
+            place=self._place(job, attempt),
         )
 
     def stop(self, attempt: Attempt) -> Answer:
         answer = self.status(attempt)
-        if answer.verdict is None and answer.place:
+        if answer.status not in ENDED and answer.place:
             terminate = "terminate_job_api_v2_decorated_ha_jobs_production_job_id_terminate_post"
             self._call(terminate, answer.place.remote_id)
         return answer
@@ -118,9 +124,8 @@ class Anyscale(Backend):
         from anyscale.client.openapi_client import models
 
         target, limits = self._target, self._job.limits
-        line = f"({entrypoint(attempt.key, self._job.command)}) || {REPORT_CODE}"
         config = models.CreateProductionJobConfig(
-            entrypoint=f"sh -c {shlex.quote(line)}",
+            entrypoint=self._line(attempt),
             runtime_env=models.RayRuntimeEnvConfig(**self._runtime_env),
             build_id=target.build_id,
             compute_config_id=target.compute_config_id,
@@ -153,11 +158,15 @@ class Anyscale(Backend):
         )
         return next((job for job in listed.results if job.description == attempt.key), None)
 
-    def _verdict(self, job: Any) -> Verdict | None:
+    def _verdict(self, job: Any, attempt: Attempt) -> Verdict | None:
         cause = f": {job.state.error}" if job.state.error else ""
         match job.state.current_state:
             case "SUCCESS":
-                return command_ended(0)
+                if closing_line(attempt.key) in self._end_of_log(job):
+                    return command_ended(0)
+                if self._is_overdue(attempt):
+                    text = "the command exited with code 0, and its log may lack its end"
+                    return Verdict(Ending.SUCCEEDED, text, 0)
             case "TERMINATED":
                 return Verdict(Ending.STOPPED, f"it was terminated on Anyscale{cause}")
             case "BROKEN":
@@ -165,21 +174,25 @@ class Anyscale(Backend):
             case "OUT_OF_RETRIES" if not job.last_job_run_id:
                 return Verdict(Ending.SETUP_FAILED, f"it failed on Anyscale before it ran{cause}")
             case "OUT_OF_RETRIES":
-                if code := self._reported_code(job):
-                    return command_ended(code)
-                if time.time() - job.state.state_transitioned_at.timestamp() > LOG_LAG_S:
-                    return Verdict(Ending.COMMAND_FAILED, f"it failed, with no exit code{cause}")
+                if codes := REPORTED_CODE.findall(self._end_of_log(job)):
+                    return command_ended(int(codes[-1]))
+                if self._is_overdue(attempt):
+                    return Verdict(Ending.LOST, f"it failed before its command had ended{cause}")
         return None
 
-    def _reported_code(self, job: Any) -> int | None:
+    def _is_overdue(self, attempt: Attempt) -> bool:
+        return (
+            time.monotonic() - self._ended_at.setdefault(attempt.key, time.monotonic()) > LOG_LAG_S
+        )
+
+    def _end_of_log(self, job: Any) -> str:
         try:
             chunks, ends = self._driver_chunks(job), list[tuple[Any, str | None]]()
             while chunks and sum(chunk.size for chunk, _ in ends) < LAST_BYTES:
                 ends.insert(0, chunks.pop())
-            text = triage.tail_of(piece for end in ends for piece in _download(*end))
-        except (ClusterError, UsageError):  # the result does not wait on the logs
-            return None
-        return next((int(code) for code in reversed(REPORTED_CODE.findall(text))), None)
+            return triage.tail_of(piece for end in ends for piece in _download(*end))
+        except (ClusterError, UsageError):  # the result waits on the logs only for a time
+            return ""
 
     def _driver_chunks(self, job: Any) -> list[tuple[Any, str | None]]:
         if job is None or not job.last_job_run_id:
@@ -188,9 +201,16 @@ class Anyscale(Backend):
         get = partial(self._call, name, job.last_job_run_id, page_size=1000)
         return list(_chunks(lambda token: get(next_page_token=token).result))
 
-    def _place(self, job: Any, cluster: str = "") -> Place:
+    def _line(self, attempt: Attempt) -> str:
+        close = f"printf %s {shlex.quote(closing_line(attempt.key))}"
+        line = f"({entrypoint(attempt.key, self._job.command)}) && {close} || {REPORT_CODE}"
+        return attempt.place.line or f"sh -c {shlex.quote(line)}"
+
+    def _place(self, job: Any, attempt: Attempt) -> Place:
         url = f"{self._sdk.host.rstrip('/')}/jobs/{job.id}"
-        return Place(job.state.cluster_id or cluster, job.id, url)
+        return Place(
+            job.state.cluster_id or attempt.place.cluster, job.id, url, self._line(attempt)
+        )
 
     def _call(self, name: str, *arguments: Any, **options: Any) -> Any:
         call = getattr(self._sdk.api_client, name)

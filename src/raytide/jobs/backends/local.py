@@ -6,7 +6,7 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
@@ -60,17 +60,16 @@ class Lasting(RayJobs):
         if verdict := self._taken_down(attempt):
             return Answer(verdict=verdict)
         directory = home.cluster_dir(self._job.target)
-        ready = _head_lives(directory) and has_started(directory.output(HEAD))
+        ready = bool(processes.running(directory.pid_file(HEAD))) and has_started(
+            directory.output(HEAD)
+        )
         return Answer(done=ready, place=Place(directory.name))
-
-    def submit(self, attempt: Attempt) -> Answer:
-        return self._minding_the_head(super().submit, attempt)
-
-    def status(self, attempt: Attempt) -> Answer:
-        return self._minding_the_head(super().status, attempt)
 
     def log(self, attempt: Attempt, offset: int, follow: bool) -> Iterator[tuple[int, bytes]]:
         """From the file itself, which stays open: it outlasts its head, and even its deletion."""
+        if (found := self.find(attempt)) and found[1].head_pod:
+            yield from super().log(attempt, offset, follow)
+            return
         with self._opening:
             if attempt.key not in self._logs:
                 for logs in self._log_dirs(attempt):
@@ -85,13 +84,15 @@ class Lasting(RayJobs):
             offset += len(piece)
 
     def other_logs(self, attempt: Attempt) -> Iterator[tuple[str, str]]:
-        if found := self.find(attempt):
+        if (found := self.find(attempt)) and self._job.fresh:
             yield "start-up output", tail(found[0].output(HEAD), triage.TAIL_BYTES)
+        if found and found[1].head_pod:
+            yield from super().other_logs(attempt)
         for logs in self._log_dirs(attempt):
             files = (path for path in logs.rglob("*") if path.is_file())
             recent = (file for file in files if file.stat().st_mtime >= attempt.began_at)
             names = [str(file.relative_to(logs)) for file in recent]
-            for name in triage.candidates(names, attempt.key):
+            for name in self._suspects(names, attempt):
                 yield name, tail(logs / name, triage.TAIL_BYTES)
 
     def usage(self, attempt: Attempt) -> Usage | None:
@@ -120,18 +121,10 @@ class Lasting(RayJobs):
             if event["time"] >= self._began_at and event["kind"] != EventKind.CONTROLLER
         ]
 
-    def _minding_the_head(self, call: Callable[[Attempt], Answer], attempt: Attempt) -> Answer:
-        """A command that fails as its head dies is not to blame, and a dead head needs no wait."""
-        try:
-            answer = call(attempt)
-        except ClusterError as error:
-            answer = Answer(trouble=str(error))
-        if answer.trouble or (answer.verdict and answer.verdict.ending is not Ending.SUCCEEDED):
-            found = self.find(attempt)
-            died = HEAD_DIED if found and not _head_lives(found[0]) else None
-            if verdict := self._taken_down(attempt) or died:
-                return replace(answer, verdict=verdict, trouble="")
-        return answer
+    def mishap(self, attempt: Attempt) -> Verdict | None:
+        found = self.find(attempt)
+        died = found and not found[1].head_pod and not _head_lives(found[0])
+        return self._taken_down(attempt) or (HEAD_DIED if died else None)
 
     def _taken_down(self, attempt: Attempt) -> Verdict | None:
         found = self.find(attempt)

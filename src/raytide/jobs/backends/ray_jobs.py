@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -32,19 +32,39 @@ class RayJobs(Backend):
         self.api(attempt).check()
         return Answer(done=True)
 
+    def mishap(self, attempt: Attempt) -> Verdict | None:
+        """What has befallen the cluster, if there is some other way to know than its Jobs API."""
+        return None
+
     def submit(self, attempt: Attempt) -> Answer:
+        return self._minding_the_head(self._submit, attempt)
+
+    def status(self, attempt: Attempt) -> Answer:
+        return self._minding_the_head(self._status, attempt)
+
+    def _minding_the_head(self, call: Callable[[Attempt], Answer], attempt: Attempt) -> Answer:
+        """A command that fails as its head dies is not to blame, and a dead head needs no wait."""
+        try:
+            answer = call(attempt)
+        except ClusterError as error:
+            answer = Answer(trouble=str(error))
+        failed = answer.verdict and answer.verdict.ending is not Ending.SUCCEEDED
+        if (answer.trouble or failed) and (verdict := self.mishap(attempt)):
+            return replace(answer, verdict=verdict, trouble="")
+        return answer
+
+    def _submit(self, attempt: Attempt) -> Answer:
         api = self.api(attempt)
         if self._options is not None:
             self._end_earlier(api, attempt)
             for package in self._packages.glob("*") if self._packages else ():
                 api.upload(package)
-            line = entrypoint(attempt.key, self._job.command, self._job.directory)
-            api.submit(attempt.key, line, self._options)
+            api.submit(attempt.key, self._place(attempt, api).line, self._options)
         elif api.info(attempt.key) is None:
             return Answer(verdict=REQUEST_LOST)
         return Answer(done=True, place=self._place(attempt, api))
 
-    def status(self, attempt: Attempt) -> Answer:
+    def _status(self, attempt: Attempt) -> Answer:
         api = self.api(attempt)
         if (info := api.info(attempt.key)) is None:
             return Answer(verdict=FORGOTTEN)
@@ -56,7 +76,7 @@ class RayJobs(Backend):
         )
 
     def stop(self, attempt: Attempt) -> Answer:
-        if (answer := self.status(attempt)).verdict is None:
+        if (answer := self.status(attempt)).verdict is None and not answer.trouble:
             self.api(attempt).stop(attempt.key)
         return answer
 
@@ -73,13 +93,20 @@ class RayJobs(Backend):
     def other_logs(self, attempt: Attempt) -> Iterator[tuple[str, str]]:
         api = self.api(attempt)
         head_id = api.head_id()
-        for name in triage.candidates(api.log_names(head_id), attempt.key):
+        for name in self._suspects(api.log_names(head_id), attempt):
             with contextlib.suppress(ClusterError):
                 yield name, _tail(api, head_id, name)
 
+    def _suspects(self, names: list[str], attempt: Attempt) -> list[str]:
+        """A shared head's logs are full of others' troubles, and count only if it was lost."""
+        lost = attempt.verdict is not None and attempt.verdict.ending is Ending.LOST
+        ours = [name for name in names if self._job.fresh or lost or attempt.key in name]
+        return triage.candidates(ours, attempt.key)
+
     def _place(self, attempt: Attempt, api: JobsApi) -> Place:
         url = f"{api.url.rstrip('/')}/#/jobs/{attempt.key}"
-        return replace(attempt.place, remote_id=attempt.key, url=url)
+        line = attempt.place.line or entrypoint(attempt.key, self._job.command, self._job.directory)
+        return replace(attempt.place, remote_id=attempt.key, url=url, line=line)
 
     def _end_earlier(self, api: JobsApi, attempt: Attempt) -> None:
         """One that was given up while its head was out of reach must not run beside its retry."""
