@@ -5,7 +5,7 @@ OLDEST_RAY := 2.46.0
 ISOLATE := $(shell scripts/isolated true >/dev/null 2>&1 && echo scripts/isolated)
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: install demo test test-slow test-oldest-ray test-install chaos lint pin
+.PHONY: install demo test test-slow test-oldest-ray test-install test-kube chaos lint pin chart
 
 install: .venv/installed
 
@@ -34,6 +34,13 @@ test-oldest-ray: .venv-oldest/installed
 
 test-install: install
 	ISOLATE=$(abspath $(ISOLATE)) scripts/check-install
+
+# On a cluster of its own, unless RAYTIDE_TEST_KUBECONFIG names one that can be thrown away.
+test-kube: install
+	scripts/with-kube $(BIN)/pytest tests/kube
+
+chart: install
+	$(BIN)/python -m raytide.operator.chart deploy/helm/raytide
 
 chaos: install
 	$(BIN)/python benchmarks/chaos.py

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from raytide.cli.job_commands import beginner, jobs
-from raytide.cli.options import AsJson, ClusterName, Command, File, Yes
+from raytide.cli.options import AsJson, ClusterName, Command, Context, File, Namespace, Yes
 
 app = typer.Typer(
     help="Run Ray clusters that scale on demand, mind prices and say why.",
@@ -89,37 +89,49 @@ def env(cluster: ClusterName, as_json: AsJson = False) -> None:
 def status(
     cluster: ClusterName,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date.")] = False,
+    namespace: Namespace = None,
+    context: Context = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a cluster's workers, waiting requests and cost."""
+    from raytide.cli.finding import Named
     from raytide.cli.show import status
 
-    status(cluster, watch, as_json)
+    status(Named(cluster, namespace, context), watch, as_json)
 
 
 @app.command()
-def why(cluster: ClusterName, as_json: AsJson = False) -> None:
+def why(
+    cluster: ClusterName,
+    namespace: Namespace = None,
+    context: Context = None,
+    as_json: AsJson = False,
+) -> None:
     """Say why each request waits and each worker stays, and what to do about it."""
+    from raytide.cli.finding import Named
     from raytide.cli.show import why
 
-    why(cluster, as_json)
+    why(Named(cluster, namespace, context), as_json)
 
 
 @app.command()
 def events(
     cluster: ClusterName,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Wait for more.")] = False,
+    namespace: Namespace = None,
+    context: Context = None,
     as_json: AsJson = False,
 ) -> None:
     """Show what the controller did, and why."""
+    from raytide.cli.finding import Named
     from raytide.cli.show import events
 
-    events(cluster, follow, as_json)
+    events(Named(cluster, namespace, context), follow, as_json)
 
 
 @app.command()
 def validate(file: File, as_json: AsJson = False) -> None:
-    """Check a cluster file, offline."""
+    """Check a cluster file, or RayCluster and RayJob manifests, offline."""
     from raytide.cli.offline import validate
 
     validate(file, as_json)
@@ -189,3 +201,39 @@ def trace_(cluster: ClusterName, as_json: AsJson = False) -> None:
     from raytide.cli.trace import trace
 
     trace(cluster, as_json)
+
+
+@app.command()
+def operator(
+    namespace: Annotated[
+        str | None,
+        typer.Option("--namespace", "-n", metavar="NAME", help="Manage only this namespace."),
+    ] = None,
+    context: Context = None,
+    host: Annotated[str, typer.Option(metavar="IP", help="For probes and metrics.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", help="Likewise.")] = 8080,
+) -> None:
+    """Run RayClusters and RayJobs on Kubernetes."""
+    from raytide.cli.operator import operate
+
+    operate(namespace, context, host, port)
+
+
+@app.command()
+def manifests(
+    image: Annotated[str, typer.Option(metavar="NAME", help="Built from the Dockerfile.")],
+    namespace: Annotated[
+        str, typer.Option("--namespace", "-n", metavar="NAME", help="Where the operator runs.")
+    ] = "raytide",
+    namespaced: Annotated[
+        bool, typer.Option("--namespaced", help="Manage only that namespace.")
+    ] = False,
+    replicas: Annotated[int, typer.Option(metavar="N", min=1, help="One leads.")] = 2,
+    kuberay_crds: Annotated[
+        bool, typer.Option("--keep-kuberay-crds", help="Leave out ours for ray.io.")
+    ] = False,
+) -> None:
+    """Print what installs the operator, for `kubectl apply -f -`."""
+    from raytide.cli.operator import manifests
+
+    manifests(image, namespace, namespaced, replicas, kuberay_crds)

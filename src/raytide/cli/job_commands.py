@@ -6,14 +6,16 @@ from typing import Annotated, Any
 
 import typer
 
-from raytide.cli.options import AsJson, Command
+from raytide.cli.options import AsJson, Command, Context, Namespace
 
 jobs = typer.Typer(
     help="See and stop jobs, while they run and afterwards.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
-JobId = Annotated[str, typer.Argument(metavar="JOB", help="A job's id, or the start of it.")]
+JobId = Annotated[
+    str, typer.Argument(metavar="JOB", help="A job's id, the start of it, or rayjob/NAME.")
+]
 
 
 def _option(metavar: str, text: str, *names: str) -> Any:
@@ -115,11 +117,14 @@ def list_(as_json: AsJson = False) -> None:
 
 
 @jobs.command()
-def status(job: JobId, as_json: AsJson = False) -> None:
+def status(
+    job: JobId, namespace: Namespace = None, context: Context = None, as_json: AsJson = False
+) -> None:
     """Show a job's state, attempts, times and cost."""
+    from raytide.cli.finding import Named
     from raytide.cli.jobs import status
 
-    status(job, as_json)
+    status(Named(job, namespace, context), as_json)
 
 
 @jobs.command()
@@ -127,11 +132,14 @@ def logs(
     job: JobId,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the job ends.")] = False,
     attempt: Annotated[int | None, _option("N", "An earlier attempt's, from 1.")] = None,
+    namespace: Namespace = None,
+    context: Context = None,
 ) -> None:
     """Print a job's output."""
+    from raytide.cli.finding import Named
     from raytide.cli.jobs import logs
 
-    logs(job, follow, attempt)
+    logs(Named(job, namespace, context), follow, attempt)
 
 
 @jobs.command()

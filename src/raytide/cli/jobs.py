@@ -4,13 +4,15 @@ import sys
 import time
 from collections.abc import Iterator
 
-from raytide.cli import render, render_jobs
+from raytide.cli import finding, operator, render, render_jobs
+from raytide.cli.finding import Named
 from raytide.cli.terminal import Progress, plain, write_result
 from raytide.errors import ClusterError, UsageError
 from raytide.jobs import records
 from raytide.jobs.following import Follower, Listener, revive
 from raytide.jobs.records import JobDir, Output
 from raytide.jobs.view import describe_job
+from raytide.kube.names import RAY_JOB
 from raytide.model.job import Job, Step
 from raytide.model.text import plural
 
@@ -26,8 +28,11 @@ def list_jobs(as_json: bool) -> None:
         print("There are no jobs.", file=sys.stderr)
 
 
-def status(job_id: str, as_json: bool) -> None:
-    directory = _find(job_id)
+def status(named: Named, as_json: bool) -> None:
+    if rayjob := finding.resource(named, (RAY_JOB,)):
+        operator.job_status(rayjob, as_json)
+        return
+    directory = _find(named.text)
     job = describe_job(directory.read(), time.time())
     if as_json:
         render.show_json(job | {"events": list(records.Events(directory.events).read())})
@@ -35,8 +40,11 @@ def status(job_id: str, as_json: bool) -> None:
         render.show(render_jobs.page(job))
 
 
-def logs(job_id: str, follow: bool, attempt: int | None) -> None:
-    directory = _find(job_id)
+def logs(named: Named, follow: bool, attempt: int | None) -> None:
+    if rayjob := finding.resource(named, (RAY_JOB,)):
+        operator.job_logs(rayjob, follow, attempt)
+        return
+    directory = _find(named.text)
     job = directory.read()
     if attempt is not None and not 1 <= attempt <= len(job.attempts):
         raise UsageError(f"Job {job.id} has had {plural(len(job.attempts), 'attempt')}.")

@@ -61,6 +61,11 @@ def down(name_or_file: str, yes: bool) -> None:
 
 def execute(name_or_file: str, command: list[str]) -> None:
     environment = home.own_environment(os.environ) | Cluster.find(name_or_file).environment
+    if (record := locate(name_or_file).read()) and record.head_pod:
+        from raytide.local.head_pod import within
+
+        command, settings = within(record, command, sys.stdin.isatty())
+        environment = dict(os.environ) | settings
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that is inherited
     try:
         os.execvpe(command[0], command, environment)

@@ -1,21 +1,30 @@
 """Commands that read a file and start nothing."""
 
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from raytide.cli import render
 from raytide.cli.terminal import plain
-from raytide.config.load import load_config
+from raytide.config.document import read_file
+from raytide.config.load import load_config, parse_config
 from raytide.model.config import ClusterConfig, NodeType
 from raytide.model.resources import describe
 from raytide.model.text import duration, money, plural
 
 
 def load(file: Path) -> ClusterConfig:
-    config = load_config(file)
-    for warning in config.warnings:
-        print(f"warning: {plain(warning)}", file=sys.stderr)
+    return warned(load_config(file))
+
+
+def warned(config: ClusterConfig) -> ClusterConfig:
+    _warn(config.warnings)
     return config
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"warning: {plain(warning)}", file=sys.stderr)
 
 
 def highest_price(config: ClusterConfig) -> float:
@@ -41,21 +50,42 @@ def price_of(node_type: NodeType) -> str:
 
 
 def validate(file: Path, as_json: bool) -> None:
-    config = load(file)
-    types = config.worker_types.values()
+    from raytide.config.manifests.load import check, manifests_in
+
+    content = read_file(
+        file := file.expanduser() if file.parts[:1] == ("~",) else file
+    )  # once, since it may be a pipe
+    if (manifests := manifests_in(content, str(file))) is None:
+        config = warned(parse_config(content, file))
+        render.show_json(_as_json(config)) if as_json else _show(config.name, config)
+        return
+    checked = [(kind, *check(kind, document)) for kind, document in manifests]
+    _warn(warning for *_, warnings in checked for warning in warnings)
     if as_json:
         render.show_json(
-            {
-                "name": config.name,
-                "provider": config.provider,
-                "max_workers": config.max_workers,
-                "highest_price_per_hour": round(highest_price(config), 6),
-                "head": _describe(config.head),
-                "worker_types": [_describe(node_type) for node_type in types],
-                "warnings": list(config.warnings),
-            }
+            [
+                (_as_json(c) if c else {}) | {"kind": kind.name, "name": name, "warnings": warnings}
+                for kind, name, c, warnings in checked
+            ]
         )
-        return
+    for kind, name, found, _ in () if as_json else checked:
+        subject = f"{kind.name} {name}"
+        _show(subject, found) if found else render.show(f"{subject} is valid.")
+
+
+def _as_json(config: ClusterConfig) -> render.Json:
+    return {
+        "name": config.name,
+        "provider": config.provider,
+        "max_workers": config.max_workers,
+        "highest_price_per_hour": round(highest_price(config), 6),
+        "head": _describe(config.head),
+        "worker_types": [_describe(node_type) for node_type in config.worker_types.values()],
+        "warnings": list(config.warnings),
+    }
+
+
+def _show(subject: str, config: ClusterConfig) -> None:
     rows = [
         (
             t.name,
@@ -64,9 +94,9 @@ def validate(file: Path, as_json: bool) -> None:
             duration(t.idle_timeout_s),
             price_of(t),
         )
-        for t in types
+        for t in config.worker_types.values()
     ]
-    render.show(f"{config.name} is valid: {limits(config)}.")
+    render.show(f"{subject} is valid: {limits(config)}.")
     if rows:
         render.show("\n" + render.table(("TYPE", "RESOURCES", "WORKERS", "IDLE", "PRICE/H"), rows))
 

@@ -70,7 +70,8 @@ def status_page(status: Json) -> str:
     if status["state"] == "down":
         return f"{down(status)}\n\n{bill(status)}"
     controller = status["controller"]
-    alive = f"pid {controller['pid']}" if controller["alive"] else "not running"
+    where = f"pid {controller['pid']}" if controller["pid"] else "in the operator"
+    alive = where if controller["alive"] else "not running"
     blocks = [
         f"{status['name']} is {status['state']}: {plural(len(status['nodes']), 'worker')}, "
         f"{spend(status)}\n"

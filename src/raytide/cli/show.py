@@ -5,12 +5,13 @@ import sys
 import time
 from collections.abc import Iterator
 
-from raytide.cli import render
+from raytide.cli import finding, render
+from raytide.cli.finding import Named, Watched
 from raytide.cli.terminal import plain
 from raytide.errors import ClusterError, UsageError
 from raytide.local import home
-from raytide.local.cluster import Cluster, locate
-from raytide.local.view import Json, describe_cluster, read_events
+from raytide.local.cluster import Cluster
+from raytide.local.view import Json, describe_cluster
 from raytide.model.text import duration, money
 
 WATCH_EVERY_S = 0.5
@@ -56,8 +57,8 @@ def environment(name_or_file: str, as_json: bool) -> None:
         render.show(f"export {name}={shlex.quote(value)}")
 
 
-def status(name_or_file: str, watch: bool, as_json: bool) -> None:
-    cluster = Cluster.find(name_or_file)
+def status(named: Named, watch: bool, as_json: bool) -> None:
+    cluster = finding.cluster(named)
     if not watch and as_json:
         render.show_json(cluster.status())
     elif not watch:
@@ -80,8 +81,8 @@ def status(name_or_file: str, watch: bool, as_json: bool) -> None:
                     render.show(render.status_page(current) + "\n")
 
 
-def why(name_or_file: str, as_json: bool) -> None:
-    current = Cluster.find(name_or_file).status()
+def why(named: Named, as_json: bool) -> None:
+    current = finding.cluster(named).status()
     reasons = {key: current[key] for key in ("name", "waiting", "nodes", "problems")}
     if as_json:
         render.show_json(reasons)
@@ -91,7 +92,7 @@ def why(name_or_file: str, as_json: bool) -> None:
         render.show(render.why_page(reasons))
 
 
-def _watch(cluster: Cluster) -> Iterator[Json]:
+def _watch(cluster: Watched) -> Iterator[Json]:
     while True:
         try:
             current = cluster.status()
@@ -109,16 +110,16 @@ def _gist(status: Json) -> object:
     return status["state"], status["controller"], nodes, status["waiting"], status["problems"]
 
 
-def events(name_or_file: str, follow: bool, as_json: bool) -> None:
-    directory, after = locate(Cluster.find(name_or_file).name), 0
+def events(named: Named, follow: bool, as_json: bool) -> None:
+    cluster, after = finding.cluster(named), 0
     while True:
-        record = directory.read()
-        for serial, event in read_events(directory, after):
+        found, goes_on = cluster.events(after)
+        for serial, event in found:
             after = serial
             if as_json:
                 render.show_json(event, one_line=True)
             else:
                 render.show(render.event_line(event, with_date=True))
-        if not follow or record is None or record.state == "down":
+        if not (follow and goes_on):
             return
         time.sleep(WATCH_EVERY_S)

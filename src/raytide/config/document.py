@@ -1,6 +1,7 @@
 """A YAML file that remembers where each of its keys stands."""
 
 import io
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError, YAMLWarning
-from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from raytide.errors import ConfigError
 
@@ -24,10 +25,12 @@ Location = Sequence[str | int]
 class Document:
     name: str
     data: Any
-    root: Node
+    root: Node | None = None  # none if it came from an API, and so has no lines
 
     def line(self, location: Location) -> int:
         """The line of the innermost part of `location` that the file has."""
+        if self.root is None:
+            return 0
         node, line = self.root, self.root.start_mark.line
         for step in location:
             if isinstance(node, MappingNode):
@@ -42,7 +45,7 @@ class Document:
         return int(line) + 1
 
     def at(self, location: Location, message: str) -> str:
-        return f"{self.name}:{self.line(location)}: {message}"
+        return f"{self.name}:{self.line(location)}: {message}" if self.root else message
 
     def error(self, location: Location, message: str) -> ConfigError:
         return ConfigError(self.at(location, message))
@@ -60,6 +63,10 @@ def read_file(path: Path, max_bytes: int = MAX_BYTES) -> bytes:
 
 
 def parse(content: bytes, name: str) -> Document:
+    return parse_all(content, name, several=False)[0]
+
+
+def parse_all(content: bytes, name: str, several: bool = True) -> list[Document]:
     yaml, line = _yaml(), 1
 
     def noting_lines(stream: Iterable[Any]) -> Iterator[Any]:
@@ -70,13 +77,19 @@ def parse(content: bytes, name: str) -> Document:
 
     try:
         with warnings.catch_warnings(action="ignore", category=YAMLWarning):
-            _check_structure(noting_lines(_yaml().parse(io.BytesIO(content))), name)
-            root = yaml.compose(io.BytesIO(content))
-            data = None if root is None else yaml.constructor.construct_document(root)
+            _check_structure(noting_lines(_yaml().parse(io.BytesIO(content))), name, several)
+            documents = [
+                Document(name, data, root)
+                for root in yaml.compose_all(io.BytesIO(content))
+                if (data := yaml.constructor.construct_document(root)) is not None
+            ]
     except MarkedYAMLError as error:
         # The library's own text quotes the line, which may hold a secret.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = str(error.problem).replace("character '\\t'", "a tab; indent with spaces")
+        problem = re.sub(
+            r"(alias|tag|handle) '.*'", r"\1 (quote a value that starts `*` or `!`)", problem
+        )
         problem = problem.removesuffix(" that cannot start any token")
         start = error.context_mark.line + 1 if error.context_mark else line
         began = f" in what begins on line {start}" if start != line else ""
@@ -92,10 +105,9 @@ def parse(content: bytes, name: str) -> Document:
         raise ConfigError(
             f"{name}:{line}: this value cannot be read. Put it in single quotes."
         ) from None
-    if data is None:
+    if not documents:
         raise ConfigError(f"{name}: the file is empty. Write its settings, then try again.")
-    assert isinstance(root, MappingNode | SequenceNode | ScalarNode)
-    return Document(name, data, root)
+    return documents
 
 
 def _yaml() -> YAML:
@@ -115,7 +127,7 @@ class _Open:
     depth: int = 1
 
 
-def _check_structure(stream: Iterable[Any], name: str) -> None:
+def _check_structure(stream: Iterable[Any], name: str, several: bool) -> None:
     """Refuse duplicate keys, and measure the expanded document without building it."""
     stack: list[_Open] = []
     anchors: dict[str | None, tuple[int, int]] = {}  # their size and depth
@@ -126,7 +138,7 @@ def _check_structure(stream: Iterable[Any], name: str) -> None:
 
     for event in stream:
         depth = 0
-        if isinstance(event, events.DocumentStartEvent) and values:
+        if isinstance(event, events.DocumentStartEvent) and values and not several:
             raise refuse("`---` begins a second document. Remove it.")
         if isinstance(event, events.CollectionEndEvent):
             done = stack.pop()

@@ -1,7 +1,5 @@
 """From a cluster file to a ClusterConfig, or to one message that says what to fix and where."""
 
-import hashlib
-import json
 import os
 from collections.abc import Iterator, Mapping
 from importlib.metadata import entry_points
@@ -13,16 +11,15 @@ from pydantic_core import to_jsonable_python
 from raytide.config import schema
 from raytide.config.document import Document, parse, read_file
 from raytide.config.fields import near_miss, nearest, validate
+from raytide.config.node_types import fingerprint, price_or_estimate
 from raytide.config.policy import policy_of
-from raytide.config.schema import ClusterFile, ProviderSection, TypeSection
+from raytide.config.schema import DEFAULT_MAX_WORKERS, ClusterFile, ProviderSection, TypeSection
 from raytide.errors import UsageError
 from raytide.model.config import PROVIDER_ENTRY_POINTS, ClusterConfig, NodeType
-from raytide.model.resources import CPU, GPU, amounts
+from raytide.model.resources import amounts
 
 TYPES = "available_node_types"
-DEFAULT_MAX_WORKERS = 2  # as in Ray
-# Dollars an hour, of the order of large clouds' on-demand prices. They only have to rank types.
-ESTIMATED_PRICES = {CPU: 0.035, GPU: 1.0, "TPU": 1.2, "neuron_cores": 0.4, "memory": 0.004 / 2**30}
+BUILT_IN = ("process", "kubernetes")
 
 
 def load_config(path: str | os.PathLike[str]) -> ClusterConfig:
@@ -54,6 +51,19 @@ def parse_config(content: bytes, path: Path) -> ClusterConfig:
             f"Raise it to {least} or lower them.",
         )
     head = _node_type(document, file, file.head_node_type, file.head_node)
+    remarks, honoured = list[str](), frozenset[str]()
+    if provider["type"] == "kubernetes":
+        from raytide.config.manifests import cluster_file
+
+        (head, remarks), honoured = cluster_file.as_pod(document, head, True), cluster_file.HONOURED
+        for name in workers:
+            workers[name], more = cluster_file.as_pod(document, workers[name], False)
+            remarks += more
+        remarks += [
+            document.at(["provider", key], f"`{key}` is ignored: the controller runs as you.")
+            for key in cluster_file.UNUSED
+            if key in provider
+        ]
     return ClusterConfig(
         name=file.cluster_name,
         head=head,
@@ -65,7 +75,7 @@ def parse_config(content: bytes, path: Path) -> ClusterConfig:
         policy=policy_of(document, file.policy, head, workers),
         source=str(path.absolute()),
         content=content,
-        warnings=tuple(_warnings(document, workers, provider["type"])),
+        warnings=(*_warnings(document, workers, provider["type"], honoured), *remarks),
     )
 
 
@@ -74,20 +84,23 @@ def _provider(document: Document) -> dict[str, Any]:
     if not isinstance(given, dict):
         return {}  # the schema says what is wrong
     kind = str(given.get("type", "process")).lower()
-    if kind != "process":
-        known = ["process", *sorted(entry_points(group=PROVIDER_ENTRY_POINTS).names)]
+    if kind not in BUILT_IN:
+        known = [*BUILT_IN, *sorted(entry_points(group=PROVIDER_ENTRY_POINTS).names)]
         if kind not in known:
             message = f"the provider `{kind}` is not available. {nearest(kind, known)}"
             raise document.error(["provider", "type"], message)
     # Another package's provider has keys of its own.
-    ours = {
-        k: v for k, v in given.items() if kind == "process" or k in ProviderSection.model_fields
-    }
-    section = validate(ProviderSection, document, ours, under=["provider"])
+    ours = {k: v for k, v in given.items() if kind in BUILT_IN or k in ProviderSection.model_fields}
+    keys = ProviderSection
+    if kind == "kubernetes":
+        from raytide.config.manifests.cluster_file import KubernetesSection
+
+        keys = KubernetesSection
+    section = validate(keys, document, ours, under=["provider"])
     if section.port and section.port == section.dashboard_port:
         message = "`provider.dashboard_port` is the same as `port`. Give it another."
         raise document.error(["provider", "dashboard_port"], message)
-    return {**given, **section.model_dump(), "type": kind}
+    return {**given, **section.model_dump(include=set(ProviderSection.model_fields)), "type": kind}
 
 
 def _node_type(
@@ -116,15 +129,12 @@ def _node_type(
     launched_with: list[Any] = [amounts(section.resources), section.labels, node_config]
     if section.hosts_per_replica > 1:
         launched_with.append(section.hosts_per_replica)
-    estimate = sum(ESTIMATED_PRICES.get(r, 0) * n for r, n in section.resources.items())
     idle_s = section.idle_timeout_s
     return NodeType(
         name=name,
         amounts=amounts(section.resources),
         labels=tuple(sorted(section.labels.items())),
-        price_per_hour=round(estimate, 4)
-        if section.price_per_hour is None
-        else section.price_per_hour,
+        price_per_hour=price_or_estimate(section.price_per_hour, section.resources),
         price_is_estimate=section.price_per_hour is None,
         min_workers=section.min_workers,
         max_workers=most,
@@ -132,9 +142,7 @@ def _node_type(
         priority=section.priority,
         hosts=section.hosts_per_replica,
         node_config=node_config,
-        fingerprint=hashlib.sha256(json.dumps(launched_with, sort_keys=True).encode()).hexdigest()[
-            :40
-        ],
+        fingerprint=fingerprint(launched_with),
     )
 
 
@@ -148,17 +156,19 @@ def _max_workers(file: ClusterFile, name: str, section: TypeSection) -> int:
     return max(DEFAULT_MAX_WORKERS * section.hosts_per_replica, section.min_workers)
 
 
-def _warnings(document: Document, workers: Mapping[str, NodeType], provider: str) -> Iterator[str]:
-    unused = f"is ignored: the {provider} provider runs no set-up"
+def _warnings(
+    document: Document, workers: Mapping[str, NodeType], provider: str, honoured: frozenset[str]
+) -> Iterator[str]:
+    unused = f"is ignored: the {provider} provider runs no {'such ' * bool(honoured)}set-up"
     for key, value in document.data.items():
         if key in schema.DROPPED_KEYS:
             successor = schema.DROPPED_KEYS[key]
             yield document.at([key], f"`{key}` is ignored: Ray dropped it. Use {successor}.")
-        elif key in schema.SETUP_KEYS and value:
+        elif key in schema.SETUP_KEYS - honoured and value:
             yield document.at([key], f"`{key}` {unused}.")
     for name, section in document.data[TYPES].items():
         for key, value in (section or {}).items():
-            if key in schema.TYPE_SETUP_KEYS and value:
+            if key in schema.TYPE_SETUP_KEYS - honoured and value:
                 yield document.at([TYPES, name, key], f"`{key}` {unused}.")
         for key in (section or {}).get("resources") or ():
             if meant := near_miss(key):

@@ -30,6 +30,9 @@ class ThreadRunner:
         self._wake.wait(seconds)
         self._wake.clear()
 
+    def wake(self) -> None:
+        self._wake.set()
+
     def start(self, work: Callable[[], Any], done: Callable[[Any, Exception | None], None]) -> None:
         def run() -> None:
             try:

@@ -70,7 +70,7 @@ class Controller:
         self._reported: RayReport | None = None
         self._writer = reporting.StatusWriter(config)
         self._recorder = Recorder()
-        self._moving = self._cancelling = False
+        self._moving = self._cancelling = self._has_looked = False
         self.state = store.load()
         if resuming and self.state == State():
             self.state = State(rebuilt_at=clock())
@@ -82,9 +82,18 @@ class Controller:
         """When the next pass is due, unless there is news before."""
         return self._clock() if self._decided_at is None else self._next_pass_at
 
+    @property
+    def has_looked(self) -> bool:
+        """Whether any pass has seen both Ray and the machines."""
+        return self._has_looked
+
     def configure(self, config: ClusterConfig, tuning: Tuning) -> None:
         self._config, self._tuning, self._decided_at = config, tuning, None
         self._writer = reporting.StatusWriter(config)
+
+    def expect_news(self, of_ray: bool = False) -> None:
+        """Look at the machines, or at Ray too, without waiting for the next poll."""
+        self._observer.hurry(of_ray)
 
     def announce(self, kind: EventKind, message: str) -> None:
         self._events.append(Event(self._clock(), kind, message))
@@ -99,6 +108,7 @@ class Controller:
         """Stored first, so that no later controller launches anything either."""
         self.state = replace(self.state, teardown=True)
         self._store.commit(self.state, ())
+        self._store.sync()
         self._decided_at = None
 
     def step(self) -> float:
@@ -154,6 +164,8 @@ class Controller:
         plan = decide(snapshot, self._planner)
         events = [*self._events, *plan.events]
         self._store.commit(plan.state, events)
+        if plan.launches or plan.terminations or plan.drains or plan.cordons:
+            self._store.sync()
         self.state, self._memory, self._events = plan.state, plan.memory, []
         self._decided_at, self._next_pass_at = now, min(plan.due_at, now + self._tuning.tick_s)
         # Such a machine is ended on the heels of a reading, to leave it least time to join.
@@ -195,6 +207,7 @@ class Controller:
             self._store.record(sample)
         problems = {topic: text for topic, text in self._problems.items() if text}
         ready = ray is not None and snapshot.fresh_listing is not None
+        self._has_looked |= ready
         status = self._writer.status(plan, ready, problems | self._observer.problems)
         if status != self.status:
             self._store.publish(status)

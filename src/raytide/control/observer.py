@@ -51,6 +51,10 @@ class Observer:
             found["provider"] = f"The provider cannot list machines: {self._machines.error}"
         return found
 
+    def hurry(self, ray_too: bool) -> None:
+        for poll in (self._machines, self._ray) if ray_too else (self._machines,):
+            poll.began_at = None
+
     def take(self, call: Call) -> bool:
         """Record a finished read or listing. Returns whether it holds any news."""
         poll = self._ray if call.kind == READ else self._machines

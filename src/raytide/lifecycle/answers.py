@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from raytide.lifecycle.draft import Draft
-from raytide.lifecycle.machines import bind
+from raytide.lifecycle.machines import ROOM_ADVICE, bind
 from raytide.model.claims import Batch, Claim, Phase
 from raytide.model.plan import EventKind
 from raytide.model.provider import LaunchResult, Outcome
@@ -12,7 +12,7 @@ from raytide.model.reasons import RAISE_QUOTA, Reason, Why
 
 NO_ANSWER = LaunchResult(Outcome.UNKNOWN, detail="the provider did not answer for this worker")
 REFUSALS = {
-    Outcome.NO_CAPACITY: (Why.SOLD_OUT, "no capacity", "Add another type that fits, or wait."),
+    Outcome.NO_CAPACITY: (Why.SOLD_OUT, "no capacity", ROOM_ADVICE),
     Outcome.OVER_QUOTA: (Why.SOLD_OUT, "over a quota", RAISE_QUOTA),
     Outcome.REJECTED: (Why.REJECTED, "launch rejected", "Correct the type or the credentials."),
 }

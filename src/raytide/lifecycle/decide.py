@@ -7,7 +7,7 @@ from raytide.lifecycle.budget import follow_prices, watch_spending
 from raytide.lifecycle.deadlines import enforce_deadlines
 from raytide.lifecycle.dispatch import close_batches, dispatch_launches, dispatch_terminations
 from raytide.lifecycle.draft import Draft
-from raytide.lifecycle.machines import match_machines, notice_losses
+from raytide.lifecycle.machines import evict, match_machines, notice_losses
 from raytide.lifecycle.nodes import follow_nodes, match_nodes
 from raytide.lifecycle.preemption import due_cordons, notice, take_notices
 from raytide.lifecycle.replicas import retire_broken_replicas
@@ -40,6 +40,7 @@ def decide(snapshot: Snapshot, planner: Planner = solve) -> Plan:
     follow_prices(draft)
     if not draft.teardown:
         watch_spending(draft)
+    evict(draft)
     retire_broken_replicas(draft)
     scaling = Scaling(Memory())
     if draft.teardown:
@@ -130,6 +131,8 @@ def _view(draft: Draft, claim: Claim) -> NodeView:
     batch = draft.batches.get(claim.batch) if claim.phase is Phase.LAUNCHING else None
     if error := batch.error if batch else claim.error:
         reason = replace(reason, text=f"{reason.text}; retrying after: {error}")
+    elif holdup := draft.holdups.get(claim.id):
+        reason = replace(reason, text=f"{reason.text}; held up: {holdup}")
     elif claim.released and claim.attempts > 1:
         reason = replace(reason, text=f"{reason.text}; still listed after {claim.attempts} orders")
     return NodeView(claim, claim.phase.value, reason)

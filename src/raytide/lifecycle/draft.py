@@ -35,6 +35,7 @@ class Draft:
         self.halt: Reason | None = None  # why nothing may be launched
         self.nodes: dict[str, RayNode] = {}  # by claim: its live Ray node
         self.kept: dict[str, Reason] = {}
+        self.holdups: dict[str, str] = {}  # by claim: what keeps its machine from starting
         self.problems: dict[str, str] = {}
         self._events: dict[tuple[EventKind, str, str], list[str]] = {}
         self._announced: list[Event] = []

@@ -9,6 +9,8 @@ from raytide.model.reasons import Reason, Why
 from raytide.model.snapshot import Listing, Snapshot
 
 START_ADVICE = "See the worker's output for the cause."
+ROOM_ADVICE = "Add another type that fits, or wait."
+EVICTED = Reason(Why.EVICTED, "it was named for deletion")
 
 
 def is_ours(snapshot: Snapshot, machine: Machine) -> bool:
@@ -97,14 +99,28 @@ def notice_losses(draft: Draft, listing: Listing, machines: dict[str, Machine]) 
     for claim in draft.within({Phase.STARTING, *JOINED, Phase.TERMINATING}):
         machine = machines.get(claim.id)
         if machine is not None:
-            if machine.stopped and claim.phase is not Phase.TERMINATING:
+            if machine.stopped and machine.sold_out and claim.phase is Phase.STARTING:
+                reason = Reason(Why.SOLD_OUT, f"no capacity: {machine.detail}", ROOM_ADVICE)
+                draft.set_aside(claim, reason)
+                draft.retire(claim, reason)
+            elif machine.stopped and claim.phase is not Phase.TERMINATING:
                 lose(draft, claim, machine.detail or "its machine stopped")
+            elif machine.detail and claim.phase is Phase.STARTING:
+                draft.holdups[claim.id] = machine.detail
         elif claim.id in draft.nodes or not _proves_absence(draft, listing, claim):
             continue
         elif claim.phase is Phase.TERMINATING:
             draft.move(claim, Phase.ENDED)
         elif ray_answers:
             lose(draft, claim, "its machine is gone")
+
+
+def evict(draft: Draft) -> None:
+    """The user's own order needs no drain. It comes before any limit picks other workers."""
+    if named := draft.config.evicted:
+        for claim in draft.within({Phase.STARTING, *JOINED}):
+            if claim.machine_id in named:
+                draft.retire(claim, EVICTED)
 
 
 def _proves_absence(draft: Draft, listing: Listing, claim: Claim) -> bool:

@@ -6,7 +6,15 @@ from raytide.lifecycle.draft import Draft
 from raytide.model.claims import Claim, Phase
 from raytide.model.reasons import Reason, Why
 
-FAULTS = (Why.DIED, Why.PREEMPTED, Why.OVER_BUDGET, Why.START_FAILED, Why.SOLD_OUT, Why.REJECTED)
+FAULTS = (
+    Why.DIED,
+    Why.PREEMPTED,
+    Why.OVER_BUDGET,
+    Why.START_FAILED,
+    Why.SOLD_OUT,
+    Why.REJECTED,
+    Why.EVICTED,
+)
 
 Unit = list[Claim]  # a replica's hosts, or a single worker
 

@@ -33,7 +33,7 @@ def open_claims(
                 replicas[node_type.name] = draft.new_id("replica")
             opened[node_type.name] += 1
             claim = Claim(
-                id=draft.new_id(_slug(node_type.name)),
+                id=draft.new_id(node_type.id_prefix or _slug(node_type.name)),
                 node_type=node_type.name,
                 phase=Phase.QUEUED,
                 reason=reason,

@@ -59,7 +59,10 @@ class Cluster:
         if record.state != "up":
             raise UsageError(f"{self.name} is down. `raytide up FILE` starts it again.")
         return {
-            "RAY_ADDRESS": record.ray_address,
+            # A driver has to run on a node, so of a head in a pod only the Jobs API is of use here.
+            "RAY_ADDRESS": f"http://{record.dashboard_address}"
+            if record.head_pod
+            else record.ray_address,
             "RAY_API_SERVER_ADDRESS": f"http://{record.dashboard_address}",
             **self._directory.settings(record),
         }

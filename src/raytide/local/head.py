@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 from raytide import processes
@@ -36,6 +37,10 @@ def system_config(max_workers: int) -> dict[str, int]:
 
 def start_head(directory: ClusterDir, record: Record) -> None:
     end_head(directory, record)
+    if record.head_pod:
+        command = [sys.executable, "-P", "-m", "raytide.local.head_pod", str(directory.path)]
+        _spawn(directory, record, command, own_environment(os.environ))
+        return
     # Ray refuses to start where an earlier head's files are. They are kept for their logs.
     home, previous = temp_dir(record), temp_dir(record).with_name("previous")
     if home.exists():
@@ -54,6 +59,10 @@ def start_head(directory: ClusterDir, record: Record) -> None:
     ]
     base = own_environment(os.environ) | directory.settings(record)
     base |= {"RAY_enable_autoscaler_v2": "1", "DASHBOARD_METRIC_PORT": str(metrics_port)}
+    _spawn(directory, record, command, base)
+
+
+def _spawn(directory: ClusterDir, record: Record, command: list[str], base: dict[str, str]) -> None:
     processes.spawn(
         command,
         raystart.environment(base, record.uid, HEAD, record.head_type),

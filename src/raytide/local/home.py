@@ -48,6 +48,8 @@ class Record:
     # Of a job's cluster: the lock that the job's runner holds, and the command that starts another.
     runner_lock: str = ""
     runner_command: list[str] = field(default_factory=list)
+    # If the head is a pod: the Kubernetes login. The ports then lead to it through a tunnel.
+    head_pod: dict[str, str] = field(default_factory=dict)
     state: str = "up"  # then "stopping", then "down"
     stop_reason: str = ""  # if it took itself down
     format: int = FORMAT

@@ -12,7 +12,7 @@ from typing import Any
 
 from raytide import processes
 from raytide.errors import ClusterError, UsageError
-from raytide.files import is_locked, last_words, write_private
+from raytide.files import current_directory, is_locked, last_words, write_private
 from raytide.local.edits import check_edit, saved_config
 from raytide.local.head import HEAD
 from raytide.local.home import ClusterDir, Record, cluster_dir, cluster_dirs, unwritable
@@ -25,6 +25,7 @@ from raytide.providers.process.raystart import has_started
 from raytide.raylink.access import tls_from
 
 START_TIMEOUT_S = 300.0
+POD_START_TIMEOUT_S = 1200.0  # a node may have to come first, and then a large image
 # Not TMPDIR, which is often too long for the paths of Ray's sockets.
 TEMP_ROOT = "/tmp"
 ROLES = (HEAD, CONTROLLER, SUPERVISOR)
@@ -68,6 +69,11 @@ def _create(directory: ClusterDir, config: ClusterConfig, uid: str, tie: dict[st
     for name, path in tls.items():
         if not os.access(path, os.R_OK):
             raise UsageError(f"{name} names {path}, which cannot be read.")
+    login = {}
+    if config.provider == "kubernetes":
+        from raytide.local.head_pod import check_login
+
+        login, tls = check_login(config), {}
     try:
         shutil.rmtree(directory.path, ignore_errors=True)  # what an earlier cluster left to read
         directory.path.mkdir(mode=0o700)
@@ -80,7 +86,7 @@ def _create(directory: ClusterDir, config: ClusterConfig, uid: str, tie: dict[st
             name=directory.name,
             uid=uid,
             source=_watchable(config),
-            working_dir=str(Path.cwd()),
+            working_dir=current_directory(),
             temp_dir=tempfile.mkdtemp(prefix="raytide-", dir=TEMP_ROOT),
             ports=ports,
             head_type=config.head.name,
@@ -89,6 +95,7 @@ def _create(directory: ClusterDir, config: ClusterConfig, uid: str, tie: dict[st
             max_workers=config.max_workers,
             created_at=time.time(),
             tls=tls,
+            head_pod=login,
             **tie,
         )
     )
@@ -118,11 +125,13 @@ def _watchable(config: ClusterConfig) -> str:
 
 
 def await_ready(directory: ClusterDir, is_new: bool) -> None:
-    deadline = time.monotonic() + START_TIMEOUT_S
+    record = directory.read()
+    timeout_s = POD_START_TIMEOUT_S if record and record.head_pod else START_TIMEOUT_S
+    deadline = time.monotonic() + timeout_s
     while not is_ready(directory, is_new):
         if time.monotonic() > deadline:
             cause = holdup(directory)
-            raise ClusterError(f"{directory.name} is not up after {START_TIMEOUT_S:.0f} s. {cause}")
+            raise ClusterError(f"{directory.name} is not up after {timeout_s:.0f} s. {cause}")
         time.sleep(0.05)
 
 

@@ -41,6 +41,12 @@ def dismantle(directory: ClusterDir, record: Record) -> Ledger:
         with directory.role_lock(CONTROLLER):
             launched = directory.controlled.exists()
             ledger = _release_workers(directory, record) if launched else Ledger()
+        if record.head_pod:
+            from raytide.local.head_pod import remove
+
+            processes.end(processes.running(directory.pid_file(SUPERVISOR)))  # or it brings it back
+            end_head(directory, record)
+            remove(record)
     except RaytideError as error:
         raise ClusterError(
             f"{record.name} is not down yet, and may still cost money: {error}\n"

@@ -1,6 +1,7 @@
 """A cluster's status and events as plain data: what `--json` prints and the Python API returns."""
 
 import time
+from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
@@ -32,7 +33,7 @@ def read_events(directory: ClusterDir, after: int) -> list[tuple[int, Json]]:
     if not directory.store.exists():
         return []
     with closing(SqliteStore(directory.store)) as store:
-        return [(serial, _event(event)) for serial, event in store.events(after)]
+        return [(serial, describe_event(event)) for serial, event in store.events(after)]
 
 
 def read_history(directory: ClusterDir, record: Record) -> tuple[list[Sample], float]:
@@ -77,6 +78,12 @@ def describe_cluster(directory: ClusterDir, record: Record) -> Json:
         "ray_address": record.ray_address,
         "dashboard_url": f"http://{record.dashboard_address}",
         "controller": {"pid": controller.pid if controller else None, "alive": alive},
+        **describe_scaling(status, ledger, problems),
+    }
+
+
+def describe_scaling(status: Status, ledger: Ledger, problems: Mapping[str, str]) -> Json:
+    return {
         "price_per_hour": round(ledger.price_per_hour, 6),
         "max_price_per_hour": status.max_price_per_hour,
         "max_total_cost": status.max_total_cost,
@@ -134,7 +141,7 @@ def describe_reason(reason: Reason) -> Json:
     }
 
 
-def _event(event: Event) -> Json:
+def describe_event(event: Event) -> Json:
     return {
         "time": event.time,
         "kind": event.kind.value,

@@ -27,7 +27,7 @@ class Wiring:
         context = ProviderContext(
             cluster_name=record.name,
             cluster_uid=record.uid,
-            settings=config.provider_settings,
+            settings={**config.provider_settings, **record.head_pod},
             ray_address=record.ray_address,
             environment=own_environment(environment) | directory.settings(record),
             state_dir=str(directory.workers),

@@ -27,6 +27,7 @@ class NodeType:
     node_config: Mapping[str, Any] = field(default_factory=dict, hash=False)
     # A hash of what a machine is launched with. Limits and prices are no part of it.
     fingerprint: str = ""
+    id_prefix: str = ""  # of its workers' ids, where the type's name alone would not do
 
     @property
     def resources(self) -> dict[str, float]:
@@ -48,6 +49,7 @@ class ClusterConfig:
     provider_settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
     upscaling_speed: float | None = None
     policy: Policy = field(default_factory=Policy)
+    evicted: frozenset[str] = frozenset()  # machines that the user has ordered away
     source: str = field(default="", compare=False)  # the file's absolute path
     content: bytes = field(default=b"", compare=False, repr=False)  # the file as it was read
     warnings: tuple[str, ...] = field(default=(), compare=False)

@@ -54,9 +54,10 @@ class Machine:
     id: str
     tags: Mapping[str, str]
     stopped: bool = False  # it exists but will never run Ray again
-    detail: str = ""  # why it stopped
+    detail: str = ""  # why it stopped, or what keeps it from starting
     address: str = ""  # only where it tells this machine from the others
     preempt_at: float | None = None  # when the cloud has said that it will take the machine back
+    sold_out: bool = False  # it stopped because there was no room for it after all
 
 
 @dataclass(frozen=True, slots=True)

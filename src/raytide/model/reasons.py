@@ -43,6 +43,7 @@ class Why(StrEnum):
     DIED = "died"
     BROKEN_REPLICA = "broken_replica"
     MAKING_ROOM = "making_room"
+    EVICTED = "evicted"
     TEARDOWN = "teardown"
 
 

@@ -19,6 +19,10 @@ def create_provider(kind: str, context: ProviderContext) -> Provider:
         from raytide.providers.process.provider import ProcessProvider
 
         return ProcessProvider(context)
+    if kind == "kubernetes":
+        from raytide.providers.kubernetes.standalone import provider_for
+
+        return provider_for(context)
     for entry_point in entry_points(group=PROVIDER_ENTRY_POINTS, name=kind):
         try:
             provider: Provider = entry_point.load()(context)
@@ -31,6 +35,12 @@ def create_provider(kind: str, context: ProviderContext) -> Provider:
 def tuning_for(config: ClusterConfig, provider: Provider) -> Tuning:
     tuning = PROCESS_TUNING if config.provider == "process" else Tuning()
     settings = config.provider_settings
+    if config.provider == "kubernetes":
+        from raytide.providers.kubernetes import provider as pods
+
+        assert isinstance(provider, pods.KubernetesProvider)
+        # No watch wakes this loop, and listing the cache is free.
+        tuning = replace(pods.tuning_for(settings, provider, 0.25), listing_poll_s=1.0)
     return replace(
         tuning,
         listing_lag_s=getattr(provider, "listing_lag_s", tuning.listing_lag_s),

@@ -24,6 +24,9 @@ class MemoryStore:
         self.state = state
         self.events.extend(events)
 
+    def sync(self) -> None:
+        pass
+
     def publish(self, status: Status) -> None:
         self.status = status
 

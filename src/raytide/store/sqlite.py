@@ -98,6 +98,9 @@ class SqliteStore:
                 )
         self._stored = state
 
+    def sync(self) -> None:
+        """Each commit is durable already."""
+
     def publish(self, status: Status) -> None:
         with self._translated():
             self._db.execute(UPSERT, ("status", "", _encode("status", status)))

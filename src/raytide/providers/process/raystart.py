@@ -13,6 +13,7 @@ DEFAULT_OBJECT_STORE_BYTES = 256 * 2**20
 # Ray swaps 127.0.0.1 for the machine's outside address, and then listens on every interface,
 # unless this is "0". Despite its name it works on Linux too, but only for heads and drivers.
 OUTSIDE_ADDRESS_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+STARTED = "Ray runtime started"
 
 
 def command(resources: Mapping[str, float], labels: Mapping[str, str], temp_dir: Path) -> list[str]:
@@ -59,4 +60,4 @@ def mark(uid: str, node: str) -> str:
 
 
 def has_started(output: Path) -> bool:
-    return "Ray runtime started" in tail(output)
+    return STARTED in tail(output)

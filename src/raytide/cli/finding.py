@@ -1,0 +1,95 @@
+"""Finds what a command names: a cluster of this machine's, or a resource of the operator's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from raytide.errors import ConfigError, UsageError
+from raytide.kube.names import LEGACY_CLUSTER, RAY_CLUSTER, RAY_JOB, Json, Kind
+from raytide.local.cluster import Cluster, locate
+from raytide.local.view import read_events
+
+if TYPE_CHECKING:
+    from raytide.operator.view import Resource
+
+CLUSTERS = (RAY_CLUSTER, LEGACY_CLUSTER)
+PREFIXES = {
+    "raycluster": CLUSTERS,
+    "raycluster.ray.io": (RAY_CLUSTER,),
+    "raycluster.cluster.ray.io": (LEGACY_CLUSTER,),
+    "rayjob": (RAY_JOB,),
+    "rayjob.ray.io": (RAY_JOB,),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Named:
+    text: str
+    namespace: str | None = None
+    context: str | None = None
+
+
+class Watched(Protocol):
+    def status(self) -> Json: ...
+
+    def events(self, after: int) -> tuple[list[tuple[int, Json]], bool]:
+        """With whether there will be more."""
+
+
+class _Local:
+    def __init__(self, name_or_file: str) -> None:
+        self._cluster = Cluster.find(name_or_file)
+
+    def status(self) -> Json:
+        return self._cluster.status()
+
+    def events(self, after: int) -> tuple[list[tuple[int, Json]], bool]:
+        directory = locate(self._cluster.name)
+        record = directory.read()
+        return read_events(directory, after), record is not None and record.state != "down"
+
+
+def cluster(named: Named) -> Watched:
+    return resource(named, CLUSTERS) or _Local(named.text)
+
+
+def resource(named: Named, kinds: tuple[Kind, ...]) -> "Resource | None":
+    """Kubernetes is asked only if the name or an option says so."""
+    prefix, _, name = named.text.partition("/")
+    namespace, wanted = named.namespace, kinds
+    if name and prefix.lower() in PREFIXES and not Path(named.text).exists():
+        wanted = PREFIXES[prefix.lower()]
+    elif in_file := _in_manifest(named.text, kinds):
+        wanted, name, namespace = (in_file[0],), in_file[1], namespace or in_file[2]
+    elif named.namespace or named.context:
+        name = named.text
+    else:
+        return None
+    if not set(wanted) <= set(kinds):
+        raise UsageError(f"This command takes a {kinds[0].name}, and {named.text} is none.")
+    from raytide.kube.api import Api
+    from raytide.kube.login import Login
+    from raytide.operator.view import Resource
+
+    return Resource.find(Api(Login.find(named.context, namespace)), wanted, name)
+
+
+def _in_manifest(text: str, kinds: tuple[Kind, ...]) -> tuple[Kind, str, str | None] | None:
+    if not Path(text).is_file():
+        return None
+    from raytide.config.document import read_file
+
+    try:
+        if b"apiVersion" not in (content := read_file(Path(text))):
+            return None
+        from raytide.config.manifests.load import manifests_in
+
+        found = [(kind, d.data) for kind, d in manifests_in(content, text) or () if kind in kinds]
+    except ConfigError:  # a broken cluster file can still name its cluster
+        return None
+    if len(found) > 1:
+        raise UsageError(f"{text} holds several. Name one, as {kinds[0].name.lower()}/NAME.")
+    if not found:
+        return None
+    metadata = found[0][1].get("metadata") or {}
+    return found[0][0], str(metadata.get("name")), metadata.get("namespace")

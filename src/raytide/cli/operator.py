@@ -1,0 +1,70 @@
+"""`raytide operator`, `raytide manifests`, and what reads manifests or RayJobs."""
+
+import logging
+import os
+import sys
+import time
+
+from raytide.cli import render, render_jobs
+from raytide.cli.terminal import Interrupted, plain, write_result
+from raytide.errors import RaytideError, UsageError
+from raytide.kube.login import MISSING, Login
+from raytide.kube.names import LEGACY_CLUSTER, RESOURCES
+from raytide.model.text import plural
+from raytide.operator.view import Resource
+
+
+def operate(namespace: str | None, context: str | None, host: str, port: int) -> None:
+    # The planner's arrays are small, and a pool of threads would only cost memory and idle time.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    try:
+        from raytide.operator.main import operate
+    except ModuleNotFoundError:
+        raise UsageError(MISSING) from None
+    # A keeper's thread is named for its namespace and its resource.
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s [%(threadName)s] %(message)s")
+    namespace = namespace or os.environ.get("RAY_OPERATOR_POD_NAMESPACE") or None
+    try:
+        operate(Login.find(context, namespace), namespace, host, port)
+    except (RaytideError, Interrupted) as ending:
+        if isinstance(ending, UsageError):
+            raise
+        print(f"raytide: {plain(str(ending))}" * isinstance(ending, RaytideError), file=sys.stderr)
+        sys.stderr.flush()
+        # At once: Python would first wait for the threads of calls that are under way.
+        os._exit(128 + ending.signal if isinstance(ending, Interrupted) else 1)
+
+
+def manifests(
+    image: str, namespace: str, namespaced: bool, replicas: int, kuberay_crds: bool
+) -> None:
+    from raytide.kube.names import NAMESPACE, slug
+    from raytide.operator import install
+    from raytide.operator.chart import as_yaml
+
+    if slug(namespace, 63) != namespace:
+        raise UsageError(f"{namespace!r} is no namespace. Use small letters, digits and `-`.")
+    kinds = (LEGACY_CLUSTER,) if kuberay_crds else RESOURCES
+    setup = install.Installation(namespace, image, namespaced, replicas)
+    # A namespace that it manages holds the users' work, and `kubectl delete -f` must spare that.
+    own = [] if namespaced or namespace != "raytide" else [NAMESPACE.new({"name": namespace})]
+    write_result(as_yaml([*map(install.crd, kinds), *own, *install.objects(setup)]).encode())
+
+
+def job_status(resource: Resource, as_json: bool) -> None:
+    from raytide.jobs.records import CODEC
+    from raytide.jobs.view import describe_job
+
+    job = describe_job(CODEC.validate_python(resource.job_record()["job"]), time.time())
+    render.show_json(job) if as_json else render.show(render_jobs.page(job))
+
+
+def job_logs(resource: Resource, follow: bool, attempt: int | None) -> None:
+    if follow:
+        raise UsageError("A RayJob's log cannot be followed. Its stored end is renewed every 5 s.")
+    fields = resource.job_record()
+    made = len(fields["job"]["attempts"])
+    if attempt is not None and not 1 <= attempt <= made:
+        raise UsageError(f"The RayJob {resource.name} has had {plural(made, 'attempt')}.")
+    name = resource.owner.log_name(fields["run"], attempt or made)
+    write_result(resource.text(name, "log").encode())

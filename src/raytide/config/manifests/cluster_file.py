@@ -1,0 +1,91 @@
+"""A cluster file with `provider.type: kubernetes`, whose `node_config`s are pods."""
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from raytide.config.document import Document
+from raytide.config.fields import Number, Section, validate
+from raytide.config.manifests import scripted, templates
+from raytide.config.manifests.reading import Loose, Metadata, Template
+from raytide.config.manifests.scripted import Script, scripted_type
+from raytide.config.schema import ProviderSection
+from raytide.model.config import NodeType
+
+# The keys for preparing a machine that a pod does honour.
+HONOURED = frozenset(
+    {
+        "setup_commands", "head_setup_commands", "worker_setup_commands",
+        "head_start_ray_commands", "worker_start_ray_commands",
+    }
+)  # fmt: skip
+UNUSED = ("autoscaler_role", "autoscaler_role_binding")
+
+
+class Extra(Loose):
+    metadata: Metadata
+
+
+class Service(Extra):
+    spec: dict[str, Any]
+
+
+class KubernetesSection(ProviderSection):
+    tolerated = frozenset({"use_internal_ips", *UNUSED})
+
+    namespace: str | None = None
+    context: str | None = None
+    unschedulable_timeout_s: Annotated[Number, Field(gt=0)] | None = None
+    services: list[Service] = Field(default_factory=list)
+    autoscaler_service_account: Extra | None = None
+
+
+class Commands(Section):
+    setup_commands: list[str] = Field(default_factory=list)
+    head_setup_commands: list[str] = Field(default_factory=list)
+    worker_setup_commands: list[str] | None = None
+    head_start_ray_commands: list[str] = Field(default_factory=list)
+    worker_start_ray_commands: list[str] = Field(default_factory=list)
+
+
+def head_ports(document: Document) -> tuple[int, int]:
+    lines = _commands(document, document.data, []).head_start_ray_commands
+    return scripted.head_ports(document, ["head_start_ray_commands"], lines)
+
+
+def as_pod(document: Document, node_type: NodeType, is_head: bool) -> tuple[NodeType, list[str]]:
+    """With what is not honoured. A head's token is added once the cluster has a uid."""
+    at = ["available_node_types", node_type.name]
+    section = document.data[at[0]][at[1]] or {}
+    shared, own = _commands(document, document.data, []), _commands(document, section, at)
+    port = head_ports(document)[0]
+    if is_head:
+        start = shared.head_start_ray_commands or scripted.HEAD_START
+        script = Script([*shared.setup_commands, *shared.head_setup_commands, *start], port)
+    else:
+        setup = [*shared.setup_commands, *(shared.worker_setup_commands or ())]
+        setup = setup if own.worker_setup_commands is None else own.worker_setup_commands
+        script = Script(
+            [*setup, *(shared.worker_start_ray_commands or scripted.worker_start(port))]
+        )
+    raw, at = dict(node_type.node_config), [*at, "node_config"]
+    remarks = list(templates.remarks(document, validate(Template, document, raw, at), at, is_head))
+    declared = {name: 0.0 for name in section.get("resources") or () if name in ("CPU", "GPU")}
+    pod = scripted_type(
+        document,
+        at,
+        raw,
+        cluster=document.data["cluster_name"],
+        name=node_type.name,
+        script=script,
+        declared=declared | node_type.resources,
+        price=None if node_type.price_is_estimate else node_type.price_per_hour,
+        labels=dict(node_type.labels),
+    )
+    fields = ("amounts", "price_per_hour", "node_config", "fingerprint", "id_prefix")
+    return replace(node_type, **{name: getattr(pod, name) for name in fields}), remarks
+
+
+def _commands(document: Document, fields: dict[str, Any], at: list[str]) -> Commands:
+    return validate(Commands, document, {k: v for k, v in fields.items() if k in HONOURED}, at)

@@ -1,0 +1,275 @@
+"""A `ray.io/v1` RayCluster, with the pods and the Service that KubeRay would give it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from raytide.config.document import Document, Location
+from raytide.config.fields import MAX_COUNT, validate
+from raytide.config.manifests import templates
+from raytide.config.manifests.annotations import policy_in, price_in, settings_of
+from raytide.config.manifests.kuberay_schema import Group, RayClusterSpec, WorkerGroup
+from raytide.config.manifests.reading import ignoring, leftovers, refusal, unsafe
+from raytide.config.manifests.spec import ClusterSpec
+from raytide.config.manifests.start_params import work_out
+from raytide.config.manifests.templates import plain
+from raytide.config.node_types import price_or_estimate
+from raytide.errors import ConfigError
+from raytide.kube import names
+from raytide.kube.names import Json, slug
+from raytide.model.config import ClusterConfig, NodeType
+from raytide.model.policy import Portion
+from raytide.model.resources import amounts
+
+OVERWRITE = "ray.io/overwrite-container-cmd"
+METRICS_PORT = 8080
+DEFAULT_PORTS = {"client": 10001, "dashboard": 8265, "gcs-server": 6379, "serve": 8000}
+DEFAULT_PARAMS = {"metrics-export-port": str(METRICS_PORT), "dashboard-agent-listen-port": "52365"}
+
+
+def read_kuberay(
+    document: Document, name: str, at: Location, raw: Any, last_good: Json | None = None
+) -> ClusterSpec:
+    """`raw` is the spec at `at`. A bad group keeps what it had in `last_good`, or is left out."""
+    return _Reader(document, name, at, raw).read(last_good or {})
+
+
+class _Reader:
+    def __init__(self, document: Document, name: str, at: Location, raw: Any) -> None:
+        self._document, self._name, self._at, self._raw = document, name, at, raw
+        self._spec = spec = validate(RayClusterSpec, document, raw, at)
+        self._head_at = [*at, "headGroupSpec"]
+        if spec.network_policy is not None:
+            raise unsafe(document, [*at, "networkPolicy"])
+        if spec.tls_options.enabled:
+            raise unsafe(document, [*at, "tlsOptions"])
+        self._ignored = list(leftovers(document, spec, at))
+        self._warnings: list[str] = []
+        self._ports = (self._port("port", 6379), self._port("dashboard-port", 8265))
+        self._service_name = spec.head_group_spec.head_service.metadata.name or f"{name}-head-svc"
+        self._annotations = document.data["metadata"].get("annotations") or {}
+
+    def read(self, last_good: Json) -> ClusterSpec:
+        spec, document, auth = self._spec, self._document, self._spec.auth_options
+        secret = "" if auth.mode == "disabled" else auth.secret_name or self._name
+        own_auth = templates.brings_own_auth(spec.head_group_spec.template)
+        mode = spec.head_group_spec.template.ray.variable("RAY_AUTH_MODE")
+        if mode and mode.value.lower() != "token" and "mode" in auth.model_fields_set and secret:
+            words = "asks for a token, and the head's RAY_AUTH_MODE turns that off. Keep one."
+            raise refusal(document, [*self._at, "authOptions", "mode"], words)
+        head = self._node_type(
+            spec.head_group_spec, self._raw["headGroupSpec"], self._head_at, secret
+        )
+        if str(self._annotations.get("ray.io/ft-enabled")).lower() == "true":
+            where = ["metadata", "annotations", "ray.io/ft-enabled"]
+            self._ignored.append(ignoring(document, where, "a head that is lost starts afresh"))
+        groups, bad = self._groups(last_good)
+        scaled, fixed = (self._config(head, groups, fixed) for fixed in (False, True))
+        return ClusterSpec(
+            config=scaled if spec.enable_in_tree_autoscaling else fixed,
+            fixed=fixed,
+            service=self._service(),
+            ports=self._ports,
+            generated_secret="" if auth.secret_name or own_auth else secret,
+            source=self._raw | {"workerGroupSpecs": [raw for _, raw, _ in groups]},
+            autoscaling=spec.enable_in_tree_autoscaling,
+            suspend=spec.suspend,
+            replaces_head=spec.upgrade_strategy.type == "Recreate",
+            bad_groups=bad,
+            ignored=tuple(self._ignored),
+        )
+
+    def _groups(
+        self, last_good: Json
+    ) -> tuple[list[tuple[WorkerGroup, Json, NodeType]], dict[str, str]]:
+        earlier = {group["groupName"]: group for group in last_good.get("workerGroupSpecs", ())}
+        groups, bad, seen = [], {}, set()
+        for index, raw in enumerate(self._spec.worker_group_specs):
+            at, name = [*self._at, "workerGroupSpecs", index], str(raw.get("groupName", index))
+            if name in seen or name == names.HEAD_GROUP:
+                words = f"is {name}, like another group's. Give each a name of its own."
+                raise refusal(self._document, [*at, "groupName"], words)
+            seen.add(name)
+            try:
+                groups.append(self._group(raw, at))
+            except ConfigError as error:
+                bad[name] = str(error)
+                groups += [self._group(earlier[name], at)] if name in earlier else []
+        return groups, bad
+
+    def _group(self, raw: Json, at: Location) -> tuple[WorkerGroup, Json, NodeType]:
+        document, group = self._document, validate(WorkerGroup, self._document, raw, at)
+        if group.min_replicas > group.max_replicas:
+            raise refusal(document, [*at, "minReplicas"], "is above maxReplicas. Lower it.")
+        node_type = self._node_type(group, raw, at, None)
+        self._ignored += leftovers(document, group, at)
+        if self._spec.enable_in_tree_autoscaling and group.replicas > group.min_replicas:
+            why = "with autoscaling, demand sets the size, from minReplicas up"
+            self._ignored.append(ignoring(document, [*at, "replicas"], why))
+        idle_s = group.idle_timeout_seconds
+        node_type = replace(
+            node_type,
+            idle_timeout_s=self._spec.autoscaler_options.idle_timeout_seconds
+            if idle_s is None
+            else idle_s,
+            priority=group.priority,
+            hosts=group.num_of_hosts,
+        )
+        return group, raw, node_type
+
+    def _config(
+        self, head: NodeType, groups: list[tuple[WorkerGroup, Json, NodeType]], fixed: bool
+    ) -> ClusterConfig:
+        types = {}
+        for group, _, node_type in groups:
+            size = min(max(group.replicas, group.min_replicas), group.max_replicas)
+            bounds = (size, size) if fixed else (group.min_replicas, group.max_replicas)
+            hosts = 0 if group.suspend else group.num_of_hosts
+            least, most = (min(n, MAX_COUNT // group.num_of_hosts) * hosts for n in bounds)
+            types[group.group_name] = replace(node_type, min_workers=least, max_workers=most)
+        # Beside a sidecar that sets `replicas`, a budget can only hold workers back.
+        floors = {name: replace(t, min_workers=0) for name, t in types.items()}
+        policy = policy_in(self._document, head, floors if fixed else types)
+        if self._spec.upgrade_strategy.type == "None":
+            policy = replace(policy, max_disruption=Portion(0))
+        is_paced = self._spec.autoscaler_options.upscaling_mode == "Conservative" and not fixed
+        named = (n for group, _, _ in groups for n in group.scale_strategy.workers_to_delete)
+        return ClusterConfig(
+            name=self._name,
+            head=head,
+            worker_types=types,
+            max_workers=min(sum(t.max_workers for t in types.values()), MAX_COUNT),
+            provider="kubernetes",
+            provider_settings=settings_of(self._document).model_dump(),
+            upscaling_speed=1.0 if is_paced else None,
+            policy=policy,
+            evicted=frozenset(named),
+            warnings=tuple(self._warnings),
+        )
+
+    def _node_type(self, group: Group, raw: Json, at: Location, secret: str | None) -> NodeType:
+        """Only a head is given a secret, though it may be empty."""
+        document, template, is_head = self._document, group.template, secret is not None
+        name, role = getattr(group, "group_name", names.HEAD_GROUP), "head" if is_head else "worker"
+        start = work_out(
+            document, at, group.ray_start_params, group.resources, group.labels, template.ray
+        )
+        price = price_in(document, template, [*at, "template"])
+        self._ignored += templates.remarks(document, template, [*at, "template"], is_head)
+        self._warnings += start.warnings
+        # Kubernetes fills the namespace in. Without the cluster's domain, DNS searches for it.
+        host = "127.0.0.1" if is_head else f"{self._service_name}.$(RAY_CLUSTER_NAMESPACE).svc"
+        address = f"{host}:{self._ports[0]}"
+        own = {"dashboard-host": "0.0.0.0"} if is_head else {"address": address}
+        command = start.command(is_head, DEFAULT_PARAMS | own)
+        env = [
+            plain("RAY_PORT", str(self._ports[0])),
+            plain("RAY_ADDRESS", address),
+            plain("RAY_DASHBOARD_ENABLE_K8S_DISK_USAGE", "1"),
+            plain("KUBERAY_GEN_RAY_START_CMD", command),
+        ]
+        if secret is None:
+            env += [plain("FQ_RAY_IP", host), plain("RAY_IP", self._service_name)]
+        else:
+            env += templates.auth_variables(secret)
+        pod = templates.pod_template(
+            raw["template"],
+            template,
+            cluster=self._name,
+            group=name,
+            gcs_port=self._ports[0] if is_head else None,
+            labels=templates.kuberay_labels(self._name, role) | dict(group.labels),
+            env=env,
+            **self._launcher(group, command, is_head),
+        )
+        pod["metadata"]["labels"][names.CLUSTER] = self._name
+        _add_extras(pod["spec"], group)
+        given = {key: raw.get(key) for key in ("rayStartParams", "resources", "labels")}
+        return NodeType(
+            name=name,
+            amounts=amounts(start.resources),
+            labels=tuple(sorted(start.labels.items())),
+            price_per_hour=price_or_estimate(price, start.resources),
+            price_is_estimate=price is None,
+            node_config=pod,
+            fingerprint=templates.launch_hash(
+                raw["template"], given, getattr(group, "num_of_hosts", secret)
+            ),
+            id_prefix=f"{slug(self._name, 28)}-"
+            + ("head" if is_head else f"{slug(name, 18)}-worker"),
+        )
+
+    def _launcher(self, group: Group, start: str, is_head: bool) -> Mapping[str, Any]:
+        """The user's own command runs first, unless it starts Ray itself."""
+        ray = group.template.ray
+        before = " ".join([*ray.command, *ray.args])
+        marks = (self._annotations, group.template.metadata.annotations)
+        if templates.RAY_START.search(before) or any(
+            str(annotations.get(OVERWRITE)).lower() == "true" for annotations in marks
+        ):
+            parts = {"command": ray.command, "args": ray.args}
+            edit = templates.without_monitor if is_head else str
+            return {key: [edit(word) for word in words] for key, words in parts.items() if words}
+        script = f"ulimit -n 65536; exec {start}"
+        script = f"{before} && {{ {script}; }}" if before else script
+        return {"command": ["/bin/bash", "-c", "--"], "args": [script]}
+
+    def _port(self, flag: str, default: int) -> int:
+        text = self._spec.head_group_spec.ray_start_params.get(flag, str(default)).strip("'\"")
+        if not (text.isdecimal() and len(text) < 6 and 0 < int(text) < 2**16):
+            where = [*self._head_at, "rayStartParams", flag]
+            raise refusal(self._document, where, "must be a port's number.")
+        return int(text)
+
+    def _service(self) -> Json:
+        head = self._spec.head_group_spec
+        custom, declared = head.head_service, head.template.ray.ports
+        ports = {
+            port.name or f"{port.container_port}-port": port.container_port for port in declared
+        }
+        ports = ports or DEFAULT_PORTS | {"gcs-server": self._ports[0], "dashboard": self._ports[1]}
+        for name, number in (("gcs-server", self._ports[0]), ("metrics", METRICS_PORT)):
+            if number not in ports.values():
+                ports.setdefault(name, number)
+        given = custom.spec.model_dump(by_alias=True, exclude_unset=True)
+        taken = {
+            key for port in given.get("ports", ()) for key in (port.get("name"), port.get("port"))
+        }
+        ours = [{"name": name, "port": n} for name, n in ports.items() if not {name, n} & taken]
+        kind = custom.spec.type or head.service_type or "ClusterIP"
+        selector = {names.CLUSTER: self._name, names.NODE_TYPE: "head"}
+        spec = {
+            **({"clusterIP": "None"} if kind == "ClusterIP" else {}),
+            **given,
+            "type": kind,
+            "selector": selector,
+            "ports": [*given.get("ports", ()), *ours],
+            "publishNotReadyAddresses": True,
+        }
+        labels = templates.kuberay_labels(self._name, "head") | selector
+        metadata = {
+            "name": self._service_name,
+            "labels": custom.metadata.labels | labels | {names.CREATED_BY: "raytide"},
+            "annotations": custom.metadata.annotations | self._spec.head_service_annotations,
+        }
+        return {"metadata": metadata, "spec": spec}
+
+
+def _add_extras(spec: Json, group: Group) -> None:
+    """Memory for the object store, and a port that Prometheus finds."""
+    given, ray = group.template.ray, spec["containers"][0]
+    if not any(
+        port.name == "metrics" or port.container_port == METRICS_PORT for port in given.ports
+    ):
+        ray["ports"] = [
+            *(ray.get("ports") or ()),
+            {"name": "metrics", "containerPort": METRICS_PORT},
+        ]
+    if any(mount.mount_path.rstrip("/") == "/dev/shm" for mount in given.volume_mounts):
+        return
+    size = given.resources.limits.get("memory") or given.resources.requests.get("memory")
+    volume = {"medium": "Memory"} | ({"sizeLimit": str(int(size))} if size else {})
+    if not any(own.get("name") == "shared-mem" for own in group.template.spec.volumes):
+        spec["volumes"] = [*(spec.get("volumes") or ()), {"name": "shared-mem", "emptyDir": volume}]
+    mount = {"name": "shared-mem", "mountPath": "/dev/shm"}
+    ray["volumeMounts"] = [*(ray.get("volumeMounts") or ()), mount]

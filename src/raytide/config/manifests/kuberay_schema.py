@@ -1,0 +1,113 @@
+"""The fields of a `ray.io/v1` RayCluster."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from raytide.config.fields import Integer, LabelKey, LabelValue, Name, matching
+from raytide.config.manifests.reading import (
+    Fields,
+    Int32,
+    Loose,
+    Metadata,
+    Quantity,
+    Template,
+    Text,
+)
+from raytide.config.schema import MAX_HOSTS
+
+NO_SIDECAR = "there is no autoscaler container"
+NO_INGRESS = "create an Ingress for the head's Service yourself"
+Flag = Annotated[str, matching(r"[a-z][a-z0-9-]*", "must be a flag of `ray start`, without `--`.")]
+
+
+class Group(Fields):
+    template: Template
+    ray_start_params: dict[Flag, Text] = Field(default_factory=dict)
+    resources: dict[str, Quantity] = Field(default_factory=dict)
+    labels: dict[LabelKey, LabelValue] = Field(default_factory=dict)
+
+
+class ServicePort(Loose):
+    name: str = ""
+
+
+class ServiceSpec(Loose):
+    type: str = ""
+    ports: list[ServicePort] = Field(default_factory=list)
+
+
+class HeadService(Loose):
+    metadata: Metadata = Metadata()
+    spec: ServiceSpec = ServiceSpec()
+
+
+class HeadGroup(Group):
+    unhonoured: ClassVar = {"enableIngress": NO_INGRESS, "ingressOptions": NO_INGRESS}
+
+    service_type: str = ""
+    head_service: HeadService = HeadService()
+
+
+class ScaleStrategy(Fields):
+    workers_to_delete: list[str] = Field(default_factory=list)
+
+
+class WorkerGroup(Group):
+    group_name: Name
+    replicas: Int32 = 0
+    min_replicas: Int32 = 0
+    max_replicas: Int32 = 2**31 - 1
+    num_of_hosts: Annotated[Integer, Field(ge=1, le=MAX_HOSTS)] = 1
+    idle_timeout_seconds: Int32 | None = None
+    priority: Annotated[Integer, Field(ge=-(2**31), le=2**31)] = 0
+    suspend: bool = False
+    scale_strategy: ScaleStrategy = ScaleStrategy()
+
+
+class AutoscalerOptions(Fields):
+    unhonoured: ClassVar = dict.fromkeys(
+        (
+            "image", "imagePullPolicy", "resources", "securityContext", "env", "envFrom",
+            "volumeMounts", "command", "args",
+        ),
+        NO_SIDECAR,
+    )  # fmt: skip
+
+    idle_timeout_seconds: Int32 = 60
+    upscaling_mode: Literal["Default", "Aggressive", "Conservative"] = "Default"
+    version: Literal["v1", "v2"] = "v2"  # both get ours
+
+
+class AuthOptions(Fields):
+    mode: Literal["token", "disabled", ""] = "token"
+    secret_name: str = ""
+
+
+class TlsOptions(Fields):
+    enabled: bool = False
+
+
+class UpgradeStrategy(Fields):
+    type: Literal["Recreate", "None", ""] = ""
+
+
+class RayClusterSpec(Fields):
+    unhonoured: ClassVar = {
+        "gcsFaultToleranceOptions": "a head that is lost starts afresh",
+        "historyServerOptions": "no collector is added",
+        "idleTerminationOptions": "use the annotation raytide.io/idle-cluster-timeout-minutes",
+    }
+
+    head_group_spec: HeadGroup
+    worker_group_specs: list[dict[str, Any]] = Field(default_factory=list)  # each is read apart
+    enable_in_tree_autoscaling: bool = False
+    autoscaler_options: AutoscalerOptions = AutoscalerOptions()
+    auth_options: AuthOptions = AuthOptions()
+    tls_options: TlsOptions = TlsOptions()
+    network_policy: Any = None
+    upgrade_strategy: UpgradeStrategy = UpgradeStrategy()
+    head_service_annotations: dict[str, Text] = Field(default_factory=dict)
+    suspend: bool = False
+    ray_version: Text = ""
+    managed_by: str = ""

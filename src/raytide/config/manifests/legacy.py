@@ -1,0 +1,161 @@
+"""A `cluster.ray.io/v1` RayCluster."""
+
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from raytide.config.document import Document, Location
+from raytide.config.fields import Count, Name, Number, nearest, validate
+from raytide.config.manifests import scripted, templates
+from raytide.config.manifests.annotations import policy_in, price_in, settings_of
+from raytide.config.manifests.reading import Fields, Loose, Template, leftovers, refusal
+from raytide.config.manifests.scripted import Script, scripted_type
+from raytide.config.manifests.spec import ClusterSpec
+from raytide.config.schema import DEFAULT_MAX_WORKERS, ResourceName
+from raytide.kube.names import CREATED_BY, Json
+from raytide.model.config import ClusterConfig, NodeType
+from raytide.model.resources import MAX_QUANTITY
+
+COMPONENT = "cluster.ray.io/component"
+DEFAULT_PORTS = {"client": 10001, "dashboard": 8265, "ray-serve": 8000}
+
+
+class PodType(Fields):
+    name: Name
+    pod_config: Template
+    min_workers: Count = 0
+    max_workers: Count | None = None
+    ray_resources: dict[ResourceName, Annotated[Number, Field(le=MAX_QUANTITY)]] = Field(
+        default_factory=dict
+    )
+    setup_commands: list[str] | None = None
+    worker_setup_commands: list[str] | None = None
+
+
+class ServicePort(Loose):
+    name: str
+    port: Count
+
+
+class LegacySpec(Fields):
+    unhonoured: ClassVar = {"workerDefaultPodType": "the cheapest type that fits is launched"}
+
+    head_pod_type: str
+    pod_types: list[PodType]
+    max_workers: Count | None = None
+    upscaling_speed: Number | None = None
+    idle_timeout_minutes: Number = 5.0
+    head_service_ports: list[ServicePort] = Field(default_factory=list)
+    head_start_ray_commands: list[str] = Field(default_factory=list)
+    worker_start_ray_commands: list[str] = Field(default_factory=list)
+    head_setup_commands: list[str] = Field(default_factory=list)
+    worker_setup_commands: list[str] = Field(default_factory=list)
+    setup_commands: list[str] = Field(default_factory=list, alias="SetupCommands")
+
+
+def read_legacy(document: Document, name: str, raw: Any) -> ClusterSpec:
+    spec = validate(LegacySpec, document, raw, ["spec"])
+    ignored, indexes = list(leftovers(document, spec, ["spec"])), dict[str, int]()
+    for index, pod_type in enumerate(spec.pod_types):
+        if indexes.setdefault(pod_type.name, index) != index:
+            words = f"is {pod_type.name}, like another type's. Give each a name of its own."
+            raise refusal(document, ["spec", "podTypes", index, "name"], words)
+    if spec.head_pod_type not in indexes:
+        hint = nearest(spec.head_pod_type, indexes) if indexes else "Add it there."
+        raise refusal(document, ["spec", "headPodType"], f"is not in podTypes. {hint}")
+    ports = scripted.head_ports(
+        document, ["spec", "headStartRayCommands"], spec.head_start_ray_commands
+    )
+    scripted.head_ports(
+        document, ["spec", "workerStartRayCommands"], spec.worker_start_ray_commands
+    )
+    component = {COMPONENT: f"{name}-ray-head"}
+
+    def node_type(index: int, script: Script) -> NodeType:
+        pod_type = spec.pod_types[index]
+        at: Location = ["spec", "podTypes", index, "podConfig"]
+        is_head = script.gcs_port is not None
+        ignored.extend(templates.remarks(document, pod_type.pod_config, at, is_head))
+        return scripted_type(
+            document,
+            at,
+            raw["podTypes"][index]["podConfig"],
+            cluster=name,
+            name=pod_type.name,
+            script=script,
+            declared=pod_type.ray_resources,
+            price=price_in(document, pod_type.pod_config, at),
+            pod_labels=component if is_head else {},
+        )
+
+    head_type = spec.pod_types[indexes[spec.head_pod_type]]
+    start = spec.head_start_ray_commands or scripted.HEAD_START
+    lines = [*spec.setup_commands, *spec.head_setup_commands, *start]
+    head = node_type(indexes[spec.head_pod_type], Script(lines, ports[0], f"{name}-ray-token"))
+    workers = {}
+    for index, pod_type in enumerate(spec.pod_types):
+        least, most = pod_type.min_workers, _most(spec, pod_type)
+        if least > most:
+            words = f"is above its maxWorkers of {most}. Lower the one or raise the other."
+            raise refusal(document, ["spec", "podTypes", index, "minWorkers"], words)
+        if pod_type is not head_type or most:
+            workers[pod_type.name] = replace(
+                node_type(index, Script(_worker_lines(spec, pod_type, ports[0]))),
+                min_workers=least,
+                max_workers=most,
+                idle_timeout_s=spec.idle_timeout_minutes * 60,
+            )
+    most = (
+        sum(t.max_workers for t in workers.values())
+        if spec.max_workers is None
+        else spec.max_workers
+    )
+    if (least := sum(t.min_workers for t in workers.values())) > most:
+        words = f"is below the types' minWorkers, which add up to {least}. Raise it."
+        raise refusal(document, ["spec", "maxWorkers"], words)
+    config = ClusterConfig(
+        name=name,
+        head=head,
+        worker_types=workers,
+        max_workers=most,
+        provider="kubernetes",
+        provider_settings=settings_of(document).model_dump(),
+        upscaling_speed=spec.upscaling_speed,
+        policy=policy_in(document, head, workers),
+    )
+    own_auth = templates.brings_own_auth(head_type.pod_config)
+    return ClusterSpec(
+        config=config,
+        service=_service(spec, component),
+        ports=ports,
+        generated_secret="" if own_auth else f"{name}-ray-token",
+        source=raw,
+        ignored=tuple(dict.fromkeys(ignored)),
+    )
+
+
+def _most(spec: LegacySpec, pod_type: PodType) -> int:
+    if pod_type.max_workers is not None:
+        return pod_type.max_workers
+    if pod_type.name == spec.head_pod_type:
+        return pod_type.min_workers
+    default = max(DEFAULT_MAX_WORKERS, pod_type.min_workers)
+    return default if spec.max_workers is None else spec.max_workers
+
+
+def _worker_lines(spec: LegacySpec, pod_type: PodType, port: int) -> list[str]:
+    """A type's own set-up takes the place of the shared one."""
+    shared = [*spec.setup_commands, *spec.worker_setup_commands]
+    choices = (pod_type.worker_setup_commands, pod_type.setup_commands, shared)
+    setup = next(lines for lines in choices if lines is not None)
+    return [*setup, *(spec.worker_start_ray_commands or scripted.worker_start(port))]
+
+
+def _service(spec: LegacySpec, component: dict[str, str]) -> Json:
+    ports = {name: {"name": name, "port": n, "targetPort": n} for name, n in DEFAULT_PORTS.items()}
+    ports |= {port.name: port.model_dump(by_alias=True) for port in spec.head_service_ports}
+    return {
+        "metadata": {"name": component[COMPONENT], "labels": {CREATED_BY: "raytide"}},
+        "spec": {"selector": component, "ports": list(ports.values())},
+    }

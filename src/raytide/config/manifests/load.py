@@ -1,0 +1,84 @@
+"""From an object of the API, or from a file of manifests, to what the operator runs."""
+
+from collections.abc import Iterator
+
+from raytide.config.document import Document, parse_all
+from raytide.config.fields import validate
+from raytide.config.manifests.kuberay import read_kuberay
+from raytide.config.manifests.legacy import read_legacy
+from raytide.config.manifests.rayjob import JobSpec, read_rayjob
+from raytide.config.manifests.reading import Loose, Metadata, ObjectName, refusal
+from raytide.config.manifests.spec import ClusterSpec
+from raytide.errors import ConfigError
+from raytide.kube.names import LEGACY_CLUSTER, RAY_JOB, RESOURCES, Json, Kind
+from raytide.model.config import ClusterConfig
+
+
+class Named(Metadata):
+    name: ObjectName
+
+
+class Resource(Loose):
+    metadata: Named
+    spec: Json
+
+
+class AnyName(Loose):
+    metadata: Metadata
+    spec: Json
+
+
+def cluster_spec(document: Document, last_good: Json | None = None) -> ClusterSpec:
+    resource = validate(Resource, document, document.data)
+    if LEGACY_CLUSTER.describes(document.data):
+        return read_legacy(document, resource.metadata.name, resource.spec)
+    return read_kuberay(document, resource.metadata.name, ["spec"], resource.spec, last_good)
+
+
+def job_spec(document: Document) -> JobSpec:
+    resource = validate(AnyName, document, document.data)
+    return read_rayjob(document, resource.metadata.name or "job", resource.spec)
+
+
+def check(kind: Kind, document: Document) -> tuple[str, ClusterConfig | None, list[str]]:
+    """Its name, its cluster if it has one, and its warnings. Here a bad group is an error."""
+    job = job_spec(document) if kind is RAY_JOB else None
+    cluster = job.cluster if job else cluster_spec(document)
+    for problem in cluster.bad_groups.values() if cluster else ():
+        raise ConfigError(problem)
+    ignored = job.ignored if job else cluster.ignored if cluster else ()
+    name = str(document.data["metadata"].get("name", ""))
+    return (
+        name,
+        cluster.config if cluster else None,
+        [*ignored, *(cluster.config.warnings if cluster else ())],
+    )
+
+
+def is_manifest(documents: list[Document]) -> bool:
+    return any(
+        isinstance(d.data, dict) and {"apiVersion", "kind"} & d.data.keys() for d in documents
+    )
+
+
+def manifests_in(content: bytes, name: str) -> list[tuple[Kind, Document]] | None:
+    """Its RayClusters and RayJobs, or None if it is no file of manifests."""
+    documents = parse_all(content, name)
+    if not is_manifest(documents):
+        return None
+    if not (found := list(_ours(documents))):
+        raise documents[0].error((), "there is no RayCluster or RayJob in this file.")
+    return found
+
+
+def _ours(documents: list[Document]) -> Iterator[tuple[Kind, Document]]:
+    for document in documents:
+        fields = document.data if isinstance(document.data, dict) else {}
+        alike = [kind for kind in RESOURCES if kind.name.lower() == str(fields.get("kind")).lower()]
+        if kind := next((kind for kind in alike if kind.describes(fields)), None):
+            yield kind, document
+        elif alike and fields["kind"] != alike[0].name:
+            raise refusal(document, ["kind"], f"must be spelt {alike[0].name}.")
+        elif alike:
+            versions = " or ".join(kind.api_version for kind in alike)
+            raise refusal(document, ["apiVersion"], f"must be {versions}.")

@@ -1,0 +1,123 @@
+"""Pods whose own command only sleeps, and that start Ray by shell lines: Ray's older formats."""
+
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from raytide.config.document import Document, Location
+from raytide.config.fields import validate
+from raytide.config.manifests import templates
+from raytide.config.manifests.reading import Container, Template, refusal
+from raytide.config.node_types import price_or_estimate
+from raytide.kube.names import Json, slug
+from raytide.model.config import NodeType
+from raytide.model.resources import CPU, GPU, amounts
+
+HEAD_START = ("ray start --head --dashboard-host=0.0.0.0",)
+OBJECT_STORE_SHARE = 0.3
+# The pod's own command runs beside Ray. The container ends when Ray does, so that it is replaced.
+SCRIPT = """\
+trap 'exit 0' TERM INT
+if [ $# -gt 0 ]; then "$@" & fi
+{steps}
+while {alive}; do sleep 2 & wait $!; done
+echo "Ray has stopped" >&2
+exit 1
+"""
+STEP = "(\n{line}\n) & wait $! || exit"
+
+
+@dataclass(frozen=True, slots=True)
+class Script:
+    """The shell lines of one pod, in order."""
+
+    lines: Sequence[str]
+    gcs_port: int | None = None  # of a head
+    secret: str | None = None  # that holds its token, if that is known yet
+
+
+def worker_start(port: int) -> list[str]:
+    return [f"ray start --address=$RAY_HEAD_IP:{port}"]
+
+
+def head_ports(document: Document, at: Location, lines: Sequence[str]) -> tuple[int, int]:
+    text = "\n".join(lines)
+    if re.search(r"redis[-_]password", text, re.IGNORECASE):
+        raise refusal(
+            document, at, "sets a Redis password, which would be no protection. Remove it."
+        )
+    found = [
+        re.search(rf"--{flag}[= ]+['\"]?(\d{{1,5}})\b", text) for flag in ("port", "dashboard-port")
+    ]
+    return int(found[0][1]) if found[0] else 6379, int(found[1][1]) if found[1] else 8265
+
+
+def scripted_type(
+    document: Document,
+    at: Location,
+    raw: Json,
+    *,
+    cluster: str,
+    name: str,
+    script: Script,
+    declared: Mapping[str, float],
+    price: float | None,
+    labels: Mapping[str, str] | None = None,
+    pod_labels: Mapping[str, str] | None = None,
+) -> NodeType:
+    template, is_head = validate(Template, document, raw, at), script.gcs_port is not None
+    resources = detect(template.ray) | dict(declared)
+    env = [templates.plain("RAY_OVERRIDE_RESOURCES", _literal(json.dumps(resources)))]
+    env += [templates.plain("RAY_OVERRIDE_LABELS", json.dumps(labels))] if labels else []
+    if is_head:
+        env += [templates.own_field("RAY_HEAD_IP", "status.podIP")]
+        env += templates.auth_variables(script.secret) if script.secret else []
+    lines = [templates.without_monitor(line) if is_head else line for line in script.lines]
+    steps = [STEP.format(line=line) for line in lines if line.strip()]
+    parts = ("raylet", "gcs_server") if is_head else ("raylet",)
+    alive = " && ".join(f"grep -qsx {part} /proc/[0-9]*/comm" for part in parts)
+    text = _literal(SCRIPT.format(steps="\n".join(steps), alive=alive))
+    own = [*template.ray.command, *template.ray.args] if template.ray.command else []
+    pod = templates.pod_template(
+        raw,
+        template,
+        cluster=cluster,
+        group=name,
+        gcs_port=script.gcs_port,
+        labels=pod_labels or {},
+        env=env,
+        command=["/bin/bash", "-c", text, "raytide"],
+        args=own,
+    )
+    stem = template.metadata.generate_name or name
+    return NodeType(
+        name=name,
+        amounts=amounts(resources),
+        labels=tuple(sorted((labels or {}).items())),
+        price_per_hour=price_or_estimate(price, resources),
+        price_is_estimate=price is None,
+        node_config=pod,
+        fingerprint=templates.launch_hash(
+            raw, list(script.lines), dict(declared), dict(labels or {})
+        ),
+        id_prefix=slug(stem if stem.startswith(cluster) else f"{cluster[:30]}-{stem}"),
+    )
+
+
+def detect(ray: Container) -> dict[str, float]:
+    """From the smaller of request and limit. The object store takes its share of the memory."""
+    needs, found = ray.resources, dict[str, float]()
+    for key in sorted(needs.limits.keys() | needs.requests.keys()):
+        least = min(side[key] for side in (needs.limits, needs.requests) if key in side)
+        if key == "memory":
+            found[key] = int(float(least) * (1 - OBJECT_STORE_SHARE))
+        elif key == "cpu" or templates.GPU_RESOURCE.fullmatch(key):
+            found[CPU if key == "cpu" else GPU] = math.ceil(least)
+    return found
+
+
+def _literal(text: str) -> str:
+    """Kubernetes expands `$(NAME)`, and reads `$$` as `$`."""
+    return text.replace("$", "$$")

@@ -1,0 +1,111 @@
+"""A group's `ray start` command and resources, worked out as KubeRay's operator does."""
+
+import json
+import math
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+
+from raytide.config.document import Document, Location
+from raytide.config.manifests.reading import Container, path, refusal
+from raytide.config.manifests.templates import GPU_RESOURCE
+from raytide.model.resources import CPU, GPU, MAX_QUANTITY
+
+FLAGS = {CPU: "num-cpus", GPU: "num-gpus", "memory": "memory"}
+ACCELERATORS = {"aws.amazon.com/neuroncore": "neuron_cores", "google.com/tpu": "TPU"}
+# For any other flag, `true` means that it is given and `false` that it is not.
+TAKE_A_BOOLEAN = ("log-color", "include-dashboard", "include-log-monitor")
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    params: dict[str, str]  # each value is shell text, as in KubeRay
+    resources: dict[str, float]
+    labels: dict[str, str]
+    warnings: list[str]
+
+    def command(self, is_head: bool, defaults: Mapping[str, str]) -> str:
+        words = ["ray", "start", *(["--head"] if is_head else [])]
+        forced = {"block": "true"} | ({"no-monitor": "true"} if is_head else {})
+        for name, value in sorted({**defaults, **self.params, **forced}.items()):
+            if value.lower() not in ("true", "false") or name in TAKE_A_BOOLEAN:
+                words.append(f"--{name}={value}")
+            elif value.lower() == "true":
+                words.append(f"--{name}")
+        return " ".join(words)
+
+
+def work_out(
+    document: Document,
+    at: Location,
+    given: Mapping[str, str],
+    declared: Mapping[str, Decimal],
+    labels: Mapping[str, str],
+    ray: Container,
+) -> Start:
+    """The order is the group's `resources`, then `rayStartParams`, then limits, then requests."""
+    params, warnings = dict(given), list[str]()
+    limits = {name: amount for name, amount in sorted(ray.resources.limits.items()) if amount}
+    custom = _mapping(document, [*at, "rayStartParams", "resources"], params.pop("resources", ""))
+    stated = {}
+    for name, amount in declared.items():
+        standard = {"cpu": CPU, "memory": "memory"}.get(name.lower())
+        if standard := standard or (GPU if GPU_RESOURCE.fullmatch(name.lower()) else None):
+            stated[standard] = amount
+        else:
+            custom[name] = float(amount)
+    found = {
+        CPU: limits.get("cpu") or ray.resources.requests.get("cpu") or None,
+        GPU: next((n for name, n in limits.items() if GPU_RESOURCE.fullmatch(name)), None),
+        "memory": limits.get("memory"),
+    }
+    resources: dict[str, float] = {}
+    for name, flag in FLAGS.items():
+        amount_given = stated.get(name, None if flag in params else found[name])
+        if amount_given is not None:
+            params[flag] = str(math.ceil(amount_given))
+            if name == CPU and amount_given % 1:
+                text = f"has {amount_given.normalize():f} CPU, which Ray counts as {params[flag]}."
+                warnings.append(document.at(at, f"{path(at)} {text}"))
+        if (text := params.get(flag, "").strip("'\"")).isdecimal() and len(text) < 15:
+            resources[name] = int(text)
+        elif "$" in text and found[name]:  # the shell fills it in, as a rule from the limit
+            resources[name] = math.ceil(found[name] or 0)
+        elif text and "$" not in text:
+            words = "must be a whole number, or Ray does not start."
+            raise refusal(document, [*at, "rayStartParams", flag], words)
+    if CPU not in resources and "workerGroupSpecs" in at:
+        text = "states no CPU, so it is never launched for work that needs one."
+        warnings.append(document.at(at, f"{path(at)} {text}"))
+    if not custom.keys() & ACCELERATORS.values():
+        first = [
+            (ACCELERATORS[name], float(limits[name])) for name in ACCELERATORS if name in limits
+        ]
+        custom.update(first[:1])
+    if custom:
+        params["resources"] = shlex.quote(json.dumps(custom, sort_keys=True))
+    all_labels = _labels(params.get("labels", "")) | dict(labels)
+    if labels:
+        params["labels"] = shlex.quote(",".join(f"{k}={v}" for k, v in sorted(all_labels.items())))
+    return Start(params, resources | custom, all_labels, warnings)
+
+
+def _unquoted(text: str) -> str:
+    """Bare JSON is taken as it is, though the shell would have broken it."""
+    return text if text.lstrip().startswith("{") else " ".join(shlex.split(text))
+
+
+def _mapping(document: Document, at: Location, text: str) -> dict[str, float]:
+    try:
+        found = json.loads(_unquoted(text)) if text.strip() else {}
+        if all(type(n) in (int, float) and 0 <= n <= MAX_QUANTITY for n in found.values()):
+            return dict(found)
+    except (ValueError, AttributeError, RecursionError):
+        pass
+    raise refusal(document, at, """must be JSON of amounts in quotes, such as '"{\\"A\\": 1}"'.""")
+
+
+def _labels(text: str) -> dict[str, str]:
+    pairs = (pair.partition("=") for pair in text.strip("'\" ").split(","))
+    return {key.strip(): value.strip() for key, equals, value in pairs if equals}

@@ -1,0 +1,140 @@
+"""What every Ray pod gets, whichever file it came from."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from raytide.config.document import Document, Location
+from raytide.config.manifests.reading import Template, ignoring, refusal, unsafe
+from raytide.config.node_types import fingerprint
+from raytide.kube import names
+from raytide.kube.names import Json, label_value
+
+GPU_RESOURCE = re.compile(r".*gpu|nvidia\.com/mig-\d+g\.\d+gb")
+RAY_START = re.compile(r"\bray\s+start\b")
+
+
+def pod_template(
+    raw: Json,
+    template: Template,
+    *,
+    cluster: str,
+    group: str,
+    gcs_port: int | None,  # of a head
+    labels: Mapping[str, str],
+    env: list[Json],
+    **container: Any,
+) -> Json:
+    """The user's template, with our labels and variables, and `container` over its first."""
+    spec, is_head = to_jsonable_python(raw["spec"]), gcs_port is not None
+    role = "head" if is_head else "worker"
+    ray, given = spec["containers"][0] | container, template.ray
+    ours = [
+        plain("RAY_CLUSTER_NAME", cluster),
+        plain("RAY_NODE_TYPE_NAME", group),
+        own_field("RAY_CLUSTER_NAMESPACE", "metadata.namespace"),
+        own_field("RAY_CLOUD_INSTANCE_ID", "metadata.name"),
+        *([plain("RAY_enable_autoscaler_v2", "1")] if is_head else []),
+    ]
+    identity = {variable["name"] for variable in ours}
+    ray["env"] = [
+        *ours,
+        *(variable for variable in env if not given.variable(variable["name"])),
+        *(variable for variable in ray.get("env") or () if variable["name"] not in identity),
+    ]
+    # So that a container that dies says why in its status.
+    ray.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
+    if is_head:
+        ray.setdefault("readinessProbe", {"tcpSocket": {"port": gcs_port}, "periodSeconds": 5})
+    spec["containers"] = [ray, *spec["containers"][1:]]
+    # A drained worker that restarted in place would take new work just before its deletion.
+    spec["restartPolicy"] = (is_head and template.spec.restart_policy) or "Never"
+    metadata = {
+        "labels": {
+            names.CREATED_BY: "raytide",
+            **labels,
+            **template.metadata.labels,
+            names.IS_RAY_NODE: "yes",
+            names.NODE_TYPE: role,
+            names.GROUP: group,
+        },
+        "annotations": dict(template.metadata.annotations),
+    }
+    return {"metadata": metadata, "spec": spec}
+
+
+def remarks(document: Document, template: Template, at: Location, is_head: bool) -> Iterator[str]:
+    """What in a template is not honoured. Raises for what cannot be left out."""
+    container = [*at, "spec", "containers", 0]
+    tls, token_file = map(template.ray.variable, ("RAY_USE_TLS", "RAY_AUTH_TOKEN_PATH"))
+    if tls and (tls.value_from or tls.value.lower() in ("1", "true")):
+        raise unsafe(document, [*container, "env", "RAY_USE_TLS"])
+    token = template.ray.variable("RAY_AUTH_TOKEN")
+    if token_file or (token and token.value_from.keys() - {"secretKeyRef"}):
+        name = "RAY_AUTH_TOKEN_PATH" if token_file else "RAY_AUTH_TOKEN"
+        words = "is out of the operator's reach. Set RAY_AUTH_TOKEN from a secretKeyRef."
+        raise refusal(document, [*container, "env", name], words)
+    if not is_head and template.spec.restart_policy not in ("", "Never"):
+        why = "a worker that ends is replaced, never restarted in place"
+        yield ignoring(document, [*at, "spec", "restartPolicy"], why)
+    if template.metadata.name:
+        yield ignoring(document, [*at, "metadata", "name"], "each pod gets a name of its own")
+    for key in sorted((template.metadata.model_extra or {}).keys() - {"namespace"}):
+        yield ignoring(
+            document, [*at, "metadata", key], "only labels and annotations are passed on"
+        )
+
+
+def launch_hash(raw_template: Json, *others: object) -> str:
+    """Of the user's own words alone, so that an upgrade of Raytide replaces no pod."""
+    return fingerprint([_essence(to_jsonable_python(raw_template)), *map(_essence, others)])
+
+
+def _essence(value: Any) -> Any:
+    """Without prices, and without what one CRD fills in and another does not."""
+    if isinstance(value, list):
+        return [_essence(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {
+        str(key): _essence(item)
+        for key, item in value.items()
+        if not str(key).startswith(names.OURS) and (key, item) != ("protocol", "TCP")
+    }
+    return {key: item for key, item in kept.items() if item not in (None, {}, [], "")}
+
+
+def without_monitor(script: str) -> str:
+    """For a head. The flag goes right after `ray start`, whatever shell is around that."""
+    return script if "--no-monitor" in script else RAY_START.sub(r"\g<0> --no-monitor", script)
+
+
+def auth_variables(secret: str) -> list[Json]:
+    """For a head. Workers copy theirs from it. No secret means no auth."""
+    if not secret:
+        return [plain("RAY_AUTH_MODE", "disabled")]
+    source = {"secretKeyRef": {"name": secret, "key": names.TOKEN_KEY}}
+    return [plain("RAY_AUTH_MODE", "token"), {"name": "RAY_AUTH_TOKEN", "valueFrom": source}]
+
+
+def brings_own_auth(head: Template) -> bool:
+    mode = head.ray.variable("RAY_AUTH_MODE")
+    return bool(head.ray.variable("RAY_AUTH_TOKEN") or (mode and mode.value.lower() == "disabled"))
+
+
+def kuberay_labels(cluster: str, role: str) -> dict[str, str]:
+    return {
+        names.CLUSTER: cluster,
+        names.IDENTIFIER: label_value(f"{cluster}-{role}"),
+        "app.kubernetes.io/name": "kuberay",
+    }
+
+
+def plain(name: str, value: str) -> Json:
+    return {"name": name, "value": value}
+
+
+def own_field(name: str, field: str) -> Json:
+    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}}

@@ -1,0 +1,19 @@
+"""What all formats work out alike for a node type."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+
+from raytide.model.resources import CPU, GPU
+
+# Dollars an hour, of the order of large clouds' on-demand prices. They only have to rank types.
+ESTIMATED_PRICES = {CPU: 0.035, GPU: 1.0, "TPU": 1.2, "neuron_cores": 0.4, "memory": 0.004 / 2**30}
+
+
+def price_or_estimate(price: float | None, resources: Mapping[str, float]) -> float:
+    estimate = sum(ESTIMATED_PRICES.get(name, 0) * amount for name, amount in resources.items())
+    return round(estimate, 4) if price is None else price
+
+
+def fingerprint(launched_with: object) -> str:
+    return hashlib.sha256(json.dumps(launched_with, sort_keys=True).encode()).hexdigest()[:40]

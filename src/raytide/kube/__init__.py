@@ -1,0 +1,1 @@
+"""The Kubernetes API, as plain JSON: typed clients drop the pod fields that they do not know."""

@@ -1,0 +1,63 @@
+"""Leader election. Clocks of different machines are never compared."""
+
+import contextlib
+import time
+
+from raytide.errors import ClusterError
+from raytide.kube.api import Api
+from raytide.kube.names import LEASE, Json, stamp_of
+
+NAME = "raytide-operator"
+DURATION_S, RENEW_EVERY_S = 15, 2.0
+# The leader stops this long after its last renewal began, well before any other may start.
+TRUSTED_FOR_S = 10.0
+
+
+class Lease:
+    def __init__(self, api: Api, namespace: str, identity: str) -> None:
+        self.path = LEASE.path(namespace, NAME)
+        self._api, self._namespace, self._identity = api, namespace, identity
+        self._seen: Json | None = None
+        self._seen_at = self._trusted_until = 0.0
+        self.holder = ""
+
+    def is_held(self) -> bool:
+        return time.monotonic() < self._trusted_until
+
+    def renew(self) -> None:
+        """Keep it, or take it if its holder has gone quiet. Raises ClusterError."""
+        began = time.monotonic()
+        body = self._seen if self.is_held() else self._api.get(self.path)
+        if body != self._seen:
+            self._seen, self._seen_at = body, began
+        spec = body.get("spec", {}) if body else {}
+        self.holder = spec.get("holderIdentity", "")
+        is_ours = self.holder == self._identity
+        patience_s = spec.get("leaseDurationSeconds", DURATION_S)
+        if self.holder and not is_ours and began - self._seen_at < patience_s:
+            return
+        now = stamp_of(time.time(), precise=True)
+        spec = spec | {"holderIdentity": self._identity, "renewTime": now}
+        if not is_ours:
+            transitions = spec.get("leaseTransitions", -1) + 1
+            spec |= {"acquireTime": now, "leaseTransitions": transitions}
+        self._seen = self._write(body, spec | {"leaseDurationSeconds": DURATION_S})
+        self.holder, self._trusted_until = self._identity, began + TRUSTED_FOR_S
+
+    def release(self) -> None:
+        """So that the next leader need not wait."""
+        was_held, self._trusted_until = self.is_held(), 0.0
+        if was_held and self._seen:
+            with contextlib.suppress(ClusterError):
+                self._write(self._seen, self._seen["spec"] | {"holderIdentity": ""})
+
+    def _write(self, body: Json | None, spec: Json) -> Json:
+        if body is None:
+            new = LEASE.new({"name": NAME}, spec=spec)
+            return self._api.create(LEASE.path(self._namespace), new)
+        try:
+            return self._api.replace(self.path, body | {"spec": spec})  # only on that version
+        except ClusterError:
+            # It may have been written all the same, and then our copy's version is of no use.
+            self._seen = self._api.get(self.path)
+            raise

@@ -1,0 +1,141 @@
+"""What matters of a pod. Thousands are kept, so the rest is dropped as each arrives."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from raytide.files import gist_of
+from raytide.kube.names import NODE_TYPE, PORTS, Json, seconds_of
+from raytide.model.provider import TAG_KIND, TAG_UID
+
+AUTH_VARIABLES = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN")
+HOPELESS = ("InvalidImageName", "ErrImageNeverPull")
+# The kubelet tries these again, and a registry's hiccup or a late Secret may pass.
+DOUBTFUL = (
+    "ErrImagePull", "ImagePullBackOff", "CreateContainerConfigError", "CreateContainerError",
+    "CrashLoopBackOff",
+)  # fmt: skip
+DOUBT_S = 60.0
+
+
+class Snag(Enum):
+    UNSCHEDULABLE = auto()
+    DOUBTFUL = auto()
+    HOPELESS = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    name: str
+    namespace: str
+    uid: str
+    cluster_uid: str  # by our tag, or else by its owner
+    labels: Mapping[str, str]
+    created_at: float
+    has_owner: bool = True
+    deleted_at: float | None = None  # the end of its grace period
+    ip: str = ""
+    shares_ip: bool = False
+    running_since: float | None = None  # of its Ray container
+    vouched_for: bool = False  # a readiness probe finds it ready
+    ended: str = ""  # why Ray will never run in it again
+    last_crash: str = ""  # of a container that is restarted in place
+    snag: Snag | None = None
+    snag_text: str = ""
+    snag_since: float = 0.0
+    # Of a head only.
+    auth: tuple[Json, ...] = ()
+    ports: tuple[int, ...] = ()
+    has_autoscaler: bool = False
+
+    @property
+    def role(self) -> str:
+        return _role(self.labels)
+
+    @property
+    def is_head(self) -> bool:
+        return self.role == "head"
+
+    def cannot_start(self, now: float) -> bool:
+        doubted = self.snag is Snag.DOUBTFUL and now - self.snag_since >= DOUBT_S
+        return doubted or self.snag is Snag.HOPELESS
+
+
+def read_pod(body: Json) -> Pod:
+    metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
+    labels, ray = metadata.get("labels", {}), spec["containers"][0]
+    owners = [o["uid"] for o in metadata.get("ownerReferences", ())]
+    conditions = {condition["type"]: condition for condition in status.get("conditions", ())}
+    states = status.get("containerStatuses", ())
+    own: Json = next((state for state in states if state["name"] == ray["name"]), {})
+    running, crashed = own.get("state", {}).get("running"), own.get("lastState", {})
+    snag, snag_text, snag_since = _snag(status, conditions, own)
+    is_head = _role(labels) == "head"
+    ports = metadata.get("annotations", {}).get(PORTS, "").split(",")
+    deleted = metadata.get("deletionTimestamp")
+    return Pod(
+        name=metadata["name"],
+        namespace=metadata["namespace"],
+        uid=metadata["uid"],
+        cluster_uid=labels.get(TAG_UID) or next(iter(owners), ""),
+        labels=labels,
+        created_at=(created_at := seconds_of(metadata["creationTimestamp"])),
+        has_owner=bool(owners),
+        deleted_at=seconds_of(deleted) if deleted else None,
+        ip=status.get("podIP", ""),
+        shares_ip=bool(spec.get("hostNetwork")),
+        running_since=None if running is None else _moment(running.get("startedAt"), created_at),
+        vouched_for="readinessProbe" in ray and bool(own.get("ready")),
+        ended=_ending(spec, status, own),
+        last_crash=_exit(crashed["terminated"]) if "terminated" in crashed else "",
+        snag=snag,
+        snag_text=snag_text[:400],
+        snag_since=_moment(snag_since, created_at),
+        auth=tuple(v for v in ray.get("env", ()) if is_head and v["name"] in AUTH_VARIABLES),
+        ports=tuple(int(port) for port in ports if port.isdecimal()),
+        has_autoscaler=is_head and any(c["name"] == "autoscaler" for c in spec["containers"][1:]),
+    )
+
+
+def _role(labels: Mapping[str, str]) -> str:
+    return labels.get(NODE_TYPE) or labels.get(TAG_KIND, "")
+
+
+def _moment(stamp: str | None, otherwise: float) -> float:
+    return seconds_of(stamp) if stamp else otherwise
+
+
+def _ending(spec: Json, status: Json, own: Json) -> str:
+    exited = own.get("state", {}).get("terminated")
+    if status.get("phase") not in ("Failed", "Succeeded"):
+        # A sidecar keeps the pod running after Ray has gone.
+        return _exit(exited) if exited and spec.get("restartPolicy") == "Never" else ""
+    if status.get("reason"):  # evicted, or refused by its node
+        return f"{status['reason']}: {status.get('message', '')}".removesuffix(": ")[:400]
+    for state in status.get("initContainerStatuses", ()):
+        if (failed := state.get("state", {}).get("terminated")) and failed.get("exitCode"):
+            return f"in {state['name']}, {_exit(failed)}"
+    return _exit(exited) if exited else f"its pod has {status['phase'].lower()}"
+
+
+def _exit(terminated: Json) -> str:
+    if terminated.get("reason") == "OOMKilled":
+        return "OOMKilled: it went over its memory limit"
+    output = gist_of(terminated.get("message", ""))
+    return f"it exited with code {terminated.get('exitCode')}" + (f": {output}" if output else "")
+
+
+def _snag(status: Json, conditions: dict[str, Json], own: Json) -> tuple[Snag | None, str, str]:
+    scheduled = conditions.get("PodScheduled", {})
+    since = scheduled.get("lastTransitionTime", "")
+    if scheduled.get("reason") == "Unschedulable":
+        return Snag.UNSCHEDULABLE, f"Unschedulable: {scheduled.get('message', '')}", since
+    # A sidecar's trouble is no reason to end a Ray that runs.
+    for state in (*status.get("initContainerStatuses", ()), own):
+        waiting = state.get("state", {}).get("waiting", {})
+        if (reason := waiting.get("reason")) in (*HOPELESS, *DOUBTFUL):
+            if "running" in own.get("state", {}):
+                break
+            snag = Snag.HOPELESS if reason in HOPELESS else Snag.DOUBTFUL
+            return snag, f"{reason}: {waiting.get('message', '')}".removesuffix(": "), since
+    return None, "", ""

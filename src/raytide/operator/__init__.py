@@ -1,0 +1,1 @@
+"""Kubernetes as a setting for the controller and the job state machine."""

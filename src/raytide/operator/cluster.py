@@ -1,0 +1,304 @@
+"""Keeps one RayCluster of either kind: its Service, its head, and the controller of its workers."""
+
+import time
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING
+
+from raytide.config.manifests.spec import ClusterSpec
+from raytide.control.controller import Controller
+from raytide.kube.names import LEGACY_CLUSTER, POD, Json, Kind, stamp_of
+from raytide.kube.pods import Pod, read_pod
+from raytide.model.config import ClusterConfig
+from raytide.model.plan import Event, EventKind
+from raytide.model.provider import TAG_CLUSTER_NAME
+from raytide.model.snapshot import State
+from raytide.model.status import Status
+from raytide.model.tuning import Tuning
+from raytide.operator import head as heads
+from raytide.operator import takeover
+from raytide.operator.cluster_status import View, kuberay_status, legacy_status
+from raytide.operator.head import HeadRecord, Sight
+from raytide.operator.keeper import Keeper
+from raytide.operator.link import HeadLink
+from raytide.operator.specs import Specs
+from raytide.providers.kubernetes import objects
+from raytide.providers.kubernetes.provider import KubernetesProvider, tuning_for
+from raytide.store.configmap import ConfigMapStore
+
+if TYPE_CHECKING:
+    from raytide.operator.fleet import Fleet
+
+CHECK_SERVICE_EVERY_S = 120.0
+# What only reports is gathered for a moment. In a crowd, or if only its clocks ran, for longer.
+REPORT_AFTER_S, REPORT_BY_S = 0.5, 15.0
+ALARMING = (EventKind.FAILURE, EventKind.BUDGET, EventKind.SHUTDOWN)
+
+
+class ClusterKeeper(Keeper):
+    def __init__(self, fleet: "Fleet", kind: Kind, body: Json) -> None:
+        super().__init__(fleet, kind, body)
+        self.view, self.link = View(), HeadLink()
+        self._is_legacy = kind is LEGACY_CLUSTER
+        self._takeover = takeover.Takeover(self)
+        self._provider = KubernetesProvider(
+            self.api, fleet.pods, self.owner.namespace, self.owner.uid, lambda: self.owner
+        )
+        self._store: ConfigMapStore | None = None
+        self._specs, self._record = Specs(None), HeadRecord()
+        self._controller: Controller | None = None
+        self._configured: tuple[ClusterConfig, Tuning] | None = None
+        self._pods: list[Pod] = []
+        self._is_new = not self.is_held and not body.get("status")  # so there is nothing to read
+        self._secret: Json | None = None
+        self._service: tuple[Json, float, str] | None = None  # as ensured, when, and its address
+        self._stale_since: float | None = None
+
+    @property
+    def dashboard_name(self) -> str:
+        return "".join(self._address()[1:])
+
+    def pause(self) -> None:
+        self._store = self._controller = None
+
+    def forget(self) -> None:
+        super().forget()
+        self.link.close()
+
+    def reconcile(self) -> float | None:
+        if self.is_elsewhere:
+            return None
+        pods = [
+            p for p in self.fleet.pods.pods(self.owner.uid) if p.namespace == self.owner.namespace
+        ]
+        objection = (
+            ""
+            if self._is_legacy or takeover.is_waived(self.body)
+            else self._takeover.objection(pods)
+        )
+        self.warn_of("LeftToKubeRay", objection)
+        if self.is_deleted:
+            self.pause()
+            keeps_pods = objection or "orphan" in self.body["metadata"].get("finalizers", ())
+            if keeps_pods or self._remove([pod for pod in pods if pod.has_owner]):
+                self.hold(False)
+            return 5.0 if self.is_held else None
+        if objection:
+            self.pause()
+            return 1.0
+        if (store := self._store) is None:
+            self._open()
+            return 0.0  # it may have found pods
+        self._specs.follow(self.body)
+        spec, wait_s, halt = self._specs.spec, self.fleet.poll_s * 2, ""
+        if spec and (unlabelled := takeover.strangers(pods)):
+            for pod in unlabelled:
+                takeover.adopt(self, pod, spec.config)
+            return 1.0  # until the watch shows them as ours
+        head = None
+        if spec:
+            self.hold(True)
+            store.note(spec=self._specs.last_good, lease=self.fleet.lease.path)
+            if halt := self._halt(spec, store):
+                self._stand_down(store, pods)
+            else:
+                self._keep_service(spec)
+                head = self._keep_head(spec, store, pods)
+                wait_s = min(wait_s, self._control(spec, store, head, pods))
+        self._is_new, self._pods = False, pods
+        return min(wait_s, self._report(store, head, halt))
+
+    def _open(self) -> None:
+        store = ConfigMapStore(self.api, self.owner, self._is_new)
+        notes, status = store.contents.notes, self.body.get("status") or {}
+        self._specs = Specs(notes.get("spec"))
+        self._record = HeadRecord(
+            **notes.get("head", {"losses": status.get("autoscalerRetries", 0)})
+        )
+        if self._is_legacy and status and not notes:  # the old operator's pods lack our label
+            self._specs.follow(self.body)
+            selector = f"{TAG_CLUSTER_NAME}={self.owner.name}"
+            for body in self.api.items(POD.path(self.owner.namespace), selector):
+                if (
+                    self._specs.spec
+                    and self.owner.owns(body)
+                    and takeover.strangers([read_pod(body)])
+                ):
+                    takeover.adopt(self, read_pod(body), self._specs.spec.config)
+        self._store = store
+
+    def _halt(self, spec: ClusterSpec, store: ConfigMapStore) -> str:
+        """A policy's teardown lasts until the resource is edited."""
+        state, notes = store.load(), store.contents.notes
+        if state.teardown and notes.get("torn_down") not in (None, self._specs.digest):
+            store.commit(state := State(ledger=state.ledger), ())
+        if state.teardown:
+            store.note(torn_down=self._specs.digest)
+            return f"It took itself down: {state.teardown_reason}. Any edit starts it again."
+        store.note(torn_down=None)
+        return "It is suspended." if spec.suspend else ""
+
+    def _stand_down(self, store: ConfigMapStore, pods: list[Pod]) -> None:
+        old, self._controller = store.load(), None
+        self.link.close()
+        if self._record.uid or self._record.cause:
+            self._set_record(store, HeadRecord(self._record.serial + 1, losses=self._record.losses))
+        ledger = old.ledger if pods else old.ledger.billing(time.time(), {})
+        store.commit(
+            State(ledger=ledger, teardown=old.teardown, teardown_reason=old.teardown_reason), ()
+        )
+        store.publish(Status())
+        if pods:
+            store.sync()
+            self._remove(pods)
+
+    def _remove(self, pods: list[Pod]) -> bool:
+        """The workers go first. Returns whether nothing is left."""
+        for pod in sorted(pods, key=lambda pod: pod.is_head):
+            if not pod.deleted_at:
+                self.api.delete(POD.path(pod.namespace, pod.name), pod.uid)
+        return not pods
+
+    def _keep_service(self, spec: ClusterSpec) -> None:
+        known, now = self._service, time.monotonic()
+        is_current = known and known[0] == spec.service and now - known[1] < CHECK_SERVICE_EVERY_S
+        if not is_current and self.is_due("service"):
+            with self.attempt("service"):
+                found = objects.ensure_service(self.api, self.owner, spec.service, self._is_new)
+                self._service = (spec.service, now, found["spec"].get("clusterIP", ""))
+
+    def _keep_head(self, spec: ClusterSpec, store: ConfigMapStore, pods: list[Pod]) -> Pod | None:
+        wanted = (
+            (self.body.get("status") or {}).get("autoscalerRetries", 0) if self._is_legacy else 0
+        )
+        sight = Sight(
+            now=time.time(),
+            heads=[pod for pod in pods if pod.is_head],
+            fingerprint=spec.config.head.fingerprint,
+            replaces_on_edit=spec.replaces_head,
+            answers=bool(self.link.answers),
+            silent_s=self.link.silent_s,
+            restarts_wanted=wanted,
+        )
+        step = heads.tend(self._record, sight)
+        if step.news and not (self.refresh() and not self.is_deleted):
+            return None  # its pods are being collected with it
+        self._set_record(store, step.record)
+        if step.news:
+            kind = EventKind.FAILURE if step.record.cause else EventKind.CONFIG
+            store.commit(store.load(), [Event(sight.now, kind, step.news)])
+            store.sync()
+        head = step.head
+        if self.is_due("head"):
+            with self.attempt("head"):
+                self._remove(list(step.delete))
+                head = self._create_head(spec) if step.create else head
+                ports = head.ports if head and len(head.ports) == 2 else spec.ports
+                if self.link.point_at(head, ports, self._token) and self._controller:
+                    self._controller.expect_news(of_ray=True)
+        return head
+
+    def _token(self, head: Pod) -> str:
+        return objects.token_of(self.api, head, self._secret)
+
+    def _create_head(self, spec: ClusterSpec) -> Pod:
+        if spec.generated_secret:
+            self._secret = objects.ensure_token(self.api, self.owner, spec.generated_secret)
+        name = heads.pod_name(spec.config.head.id_prefix, self.owner.uid, self._record)
+        body = objects.create_head(
+            self.api, self.owner, self.owner.uid, name, spec.config, spec.ports
+        )
+        return self.fleet.pods.note_created(body)
+
+    def _set_record(self, store: ConfigMapStore, record: HeadRecord) -> None:
+        self._record = record
+        store.note(head=asdict(record))
+
+    def _control(
+        self, spec: ClusterSpec, store: ConfigMapStore, head: Pod | None, pods: list[Pod]
+    ) -> float:
+        if not (self._controller or self.link.dashboard or store.load().claims):
+            return REPORT_BY_S  # there is nothing to control yet
+        # An adopted head may still run KubeRay's autoscaler, which speaks through `replicas`.
+        follows = not spec.autoscaling or bool(head and head.has_autoscaler)
+        config, self.link.follows = (spec.fixed if follows else None) or spec.config, follows
+        tuning = tuning_for(config.provider_settings, self._provider, self.fleet.poll_s)
+        if self._controller is None:
+            self._controller = Controller(
+                uid=self.owner.uid,
+                config=config,
+                tuning=tuning,
+                provider=self._provider,
+                link=self.link,
+                store=store,
+                runner=self.runner,
+                resuming=False,  # the cache has every pod, so none can turn up late
+            )
+        elif self._configured and (
+            self._configured[0] is not config or self._configured[1] != tuning
+        ):
+            self._controller.configure(config, tuning)
+        self._configured = (config, tuning)
+        if pods != self._pods:
+            self._controller.expect_news()
+        return self._controller.step()
+
+    def _report(self, store: ConfigMapStore, head: Pod | None, halt: str) -> float:
+        body, answers = self.body, self.link.answers
+        self.view = view = View(
+            spec=self._specs.spec,
+            invalid=self._specs.invalid,
+            head=head,
+            record=self._record,
+            answers=bool(answers),
+            pods=self._pods,
+            state=store.load(),
+            status=store.contents.status,
+            troubles=dict(self.troubles),
+            halt=halt,
+            service_ip=self._service[2] if self._service else "",
+        )
+        if view.is_ready and not self._record.provisioned:
+            self._set_record(store, replace(self._record, provisioned=True))
+            self.view = view = replace(view, record=self._record)
+        for event in store.take_fresh_events():
+            self.fleet.events.post(
+                self.owner, event.kind.title(), event.message, event.kind in ALARMING
+            )
+        self.warn_of("InvalidSpec", " ".join(view.refusals))
+        self.warn_of("FieldsIgnored", " ".join(view.spec.ignored) if view.spec else "")
+        self.warn_of("Adjusted", " ".join(view.spec.config.warnings) if view.spec else "")
+        is_unsure = answers is None or (
+            answers and not (self._controller and self._controller.has_looked)
+        )
+        if is_unsure or not self._specs.is_of(body):
+            return REPORT_AFTER_S  # after a restart, the last status stands until we know better
+        store.note(
+            problems=view.own_problems, halt=halt, ready=view.is_ready, address=self._address()
+        )
+        status = legacy_status(view) if self._is_legacy else kuberay_status(view, body, time.time())
+        if (
+            self._is_legacy
+            and (body.get("status") or {}).get("autoscalerRetries", 0) > view.record.losses
+        ):
+            del status["autoscalerRetries"]  # the user's order, which is yet to be carried out
+        differs = self.status_differs(status)
+        if not (differs or store.is_behind):
+            self._stale_since = None
+            return REPORT_BY_S
+        self._stale_since = self._stale_since or time.monotonic()
+        is_urgent = (differs or store.lacks_news) and not self.fleet.is_crowded()
+        if time.monotonic() - self._stale_since < (REPORT_AFTER_S if is_urgent else REPORT_BY_S):
+            return REPORT_AFTER_S * 2
+        self._stale_since = None
+        store.sync()
+        if differs and self.is_due("status"):
+            with self.attempt("status"):
+                stamp = {} if self._is_legacy else {"lastUpdateTime": stamp_of(time.time())}
+                self.write_status(status, body, stamp)
+        return REPORT_BY_S
+
+    def _address(self) -> list[str]:
+        if (spec := self._specs.spec) is None:
+            return []
+        host = f"{spec.service['metadata']['name']}.{self.owner.namespace}.svc"
+        return [f"{host}:{port}" for port in spec.ports]

@@ -1,0 +1,221 @@
+"""A cluster's `status`, in the terms of each kind of resource. It does no I/O."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from raytide.config.manifests.spec import ClusterSpec
+from raytide.kube.names import Json, stamp_of
+from raytide.kube.pods import Pod
+from raytide.model.claims import JOINED, PENDING
+from raytide.model.resources import CPU, GPU
+from raytide.model.snapshot import State
+from raytide.model.status import Status
+from raytide.operator.head import HeadRecord, has_drifted
+
+HEAD_DRIFT = (
+    "The head was started before its spec was edited. Delete its pod, or set "
+    "upgradeStrategy.type to Recreate; either restarts Ray."
+)
+MAX_MESSAGE_CHARS = 8000
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    spec: ClusterSpec | None = None
+    invalid: str = ""  # the spec as it stands
+    head: Pod | None = None
+    record: HeadRecord = field(default_factory=HeadRecord)
+    answers: bool = False
+    pods: Sequence[Pod] = ()
+    state: State = field(default_factory=State)
+    status: Status = field(default_factory=Status)
+    troubles: Mapping[str, str] = field(default_factory=dict)
+    halt: str = ""  # why it has no pods, or is losing them
+    service_ip: str = ""
+
+    @property
+    def has_minimum(self) -> bool:
+        joined = Counter(c.node_type for c in self.state.claims.values() if c.phase in JOINED)
+        types = self.spec.config.worker_types.values() if self.spec else ()
+        return all(joined[node_type.name] >= node_type.min_workers for node_type in types)
+
+    @property
+    def is_ready(self) -> bool:
+        return self.answers and not self.halt and (self.record.provisioned or self.has_minimum)
+
+    @property
+    def head_trouble(self) -> str:
+        if self.answers or self.halt or self.spec is None:
+            return ""
+        if "head" in self.troubles:
+            return f"The head cannot be started: {self.troubles['head']}"
+        if self.head and self.head.snag:
+            crash = f" Last time, {self.head.last_crash}" if self.head.last_crash else ""
+            return f"The head is held up: {self.head.snag_text}{crash}"
+        if self.record.cause:
+            return f"The head was lost, and is being started afresh: {self.record.cause}"
+        return "The head does not answer." if self.record.answered else "The head is starting."
+
+    @property
+    def failures(self) -> list[str]:
+        """Of workers."""
+        return [text for topic, text in self.status.problems.items() if topic.startswith("type ")]
+
+    @property
+    def refusals(self) -> list[str]:
+        kept = " The last good spec stays in force." if self.spec else ""
+        bad_groups = self.spec.bad_groups.values() if self.spec else ()
+        return [self.invalid + kept] if self.invalid else list(bad_groups)
+
+    @property
+    def drift(self) -> list[str]:
+        head, spec = self.head, self.spec
+        edited = head and spec and has_drifted(head, spec.config.head.fingerprint)
+        return [
+            text for text in (HEAD_DRIFT * bool(edited), self.status.problems.get("drift")) if text
+        ]
+
+    @property
+    def own_problems(self) -> dict[str, str]:
+        """Those that the controller does not know of."""
+        found = {
+            "config": " ".join(self.refusals),
+            "head": self.head_trouble or HEAD_DRIFT * (HEAD_DRIFT in self.drift),
+            **{
+                t: f"The {t} cannot be set up: {e}"
+                for t, e in self.troubles.items()
+                if t == "service"
+            },
+        }
+        return {topic: text for topic, text in found.items() if text}
+
+    @property
+    def message(self) -> str:
+        # Whatever holds a running clock is left out, or the status would never rest.
+        others = (
+            text for topic, text in self.status.problems.items() if topic not in ("idle", "ray")
+        )
+        texts = [self.halt, *self.own_problems.values(), *(() if self.halt else others)]
+        return " ".join(text for text in texts if text)[:MAX_MESSAGE_CHARS]
+
+
+def legacy_status(view: View) -> Json:
+    if view.invalid:
+        phase = "Error"
+    elif view.answers and not view.halt:
+        phase = "Running"
+    else:
+        phase = "AutoscalingExceptionRecovery" if view.record.cause else "Updating"
+    remarks = (*view.spec.ignored, *view.spec.config.warnings) if view.spec else ()
+    return {
+        "phase": phase,
+        "autoscalerRetries": view.record.losses,
+        "message": " ".join([view.message, *remarks]).strip()[:MAX_MESSAGE_CHARS] or None,
+        "workers": sum(claim.phase in JOINED for claim in view.state.claims.values()),
+        "pricePerHour": f"{view.state.ledger.price_per_hour:.2f}",
+    }
+
+
+def kuberay_status(view: View, body: Json, now: float) -> Json:
+    old, generation = body.get("status") or {}, body["metadata"]["generation"]
+    state = "ready" if view.is_ready else None
+    if view.halt and not view.pods:
+        state = "suspended"
+    elif view.spec is None:
+        state = "failed"
+    entered = {state: stamp_of(now)} if state and state != old.get("state") else {}
+    earlier = {condition["type"]: condition for condition in old.get("conditions") or ()}
+    conditions = []
+    for name, (holds, reason, message) in _conditions(view).items():
+        status, before = str(holds), earlier.get(name, {})
+        since = before["lastTransitionTime"] if before.get("status") == status else stamp_of(now)
+        conditions.append(
+            {
+                "type": name,
+                "status": status,
+                "reason": reason,
+                "message": message[:MAX_MESSAGE_CHARS],
+                "lastTransitionTime": since,
+                "observedGeneration": generation,
+            }
+        )
+    return {
+        "state": state,
+        "reason": view.message or None,
+        "observedGeneration": generation,
+        "conditions": conditions,
+        "stateTransitionTimes": (old.get("stateTransitionTimes") or {}) | entered or None,
+        "pricePerHour": f"{view.state.ledger.price_per_hour:.2f}",
+        **(_sizes(view, view.spec) | _addresses(view, view.spec) if view.spec else {}),
+    }
+
+
+def _conditions(view: View) -> dict[str, tuple[bool, str, str]]:
+    def either(holds: object, yes: str, no: str, *texts: str) -> tuple[bool, str, str]:
+        return bool(holds), yes if holds else no, " ".join(texts)
+
+    ignored, warnings = (view.spec.ignored, view.spec.config.warnings) if view.spec else ((), ())
+    no_head = [view.head_trouble] if "head" in view.troubles else []
+    failed = "FailedCreateHeadPod" if no_head else "FailedCreateWorkerPod"
+    failures = [] if view.halt else no_head or view.failures
+    up, suspended = view.answers and not view.halt, view.halt and not view.pods
+    return {
+        "HeadPodReady": either(
+            up,
+            "HeadPodRunningAndReady",
+            "HeadPodNotReady" if view.head else "HeadPodNotFound",
+            view.head_trouble,
+        ),
+        "RayClusterProvisioned": either(
+            view.record.provisioned, "AllPodRunningAndReadyFirstTime", "RayClusterPodsProvisioning"
+        ),
+        "ReplicaFailure": either(failures, failed, "NoFailure", *failures),
+        "RayClusterSuspending": either(view.halt and view.pods, *["RayClusterSuspending"] * 2),
+        "RayClusterSuspended": either(
+            suspended, "RayClusterSuspended", "RayClusterSuspended", view.halt
+        ),
+        "SpecAccepted": either(not view.refusals, "Accepted", "Invalid", *view.refusals, *warnings),
+        "FieldsHonoured": either(not ignored, "AllHonoured", "SomeIgnored", *ignored),
+        "UpToDate": either(not view.drift, "UpToDate", "Drifted", *view.drift),
+    }
+
+
+def _sizes(view: View, spec: ClusterSpec) -> Json:
+    """Counts are of pods, as in KubeRay. Amounts are those that Ray is told of."""
+    config, claims = spec.config, view.state.claims.values()
+    types = config.worker_types.values()
+    staying = Counter(c.node_type for c in claims if c.phase in PENDING | JOINED)
+    wanted = [(t, min(max(staying[t.name], t.min_workers), t.max_workers)) for t in types]
+    wanted = [] if view.halt else [*wanted, (config.head, 1)]
+    totals = {
+        name: round(sum(node_type.resources.get(name, 0) * count for node_type, count in wanted))
+        for name in (CPU, GPU, "TPU", "memory")
+    }
+    running = [p for p in view.pods if not p.is_head and p.running_since and not p.deleted_at]
+    return {
+        "desiredWorkerReplicas": sum(count for _, count in wanted[:-1]),
+        "availableWorkerReplicas": len(running),
+        "readyWorkerReplicas": sum(claim.phase in JOINED for claim in claims),
+        "minWorkerReplicas": sum(node_type.min_workers for node_type in types),
+        "maxWorkerReplicas": config.max_workers,
+        "desiredCPU": str(totals[CPU]),
+        "desiredGPU": str(totals[GPU]),
+        "desiredTPU": str(totals["TPU"]),
+        "desiredMemory": f"{round(totals['memory'] / 2**20)}Mi",
+    }
+
+
+def _addresses(view: View, spec: ClusterSpec) -> Json:
+    pod_ip = view.head.ip if view.head else ""
+    head = {
+        "podName": view.head.name if view.head else "",
+        "podIP": pod_ip,
+        "serviceName": spec.service["metadata"]["name"],
+        "serviceIP": pod_ip if view.service_ip == "None" else view.service_ip,
+    }
+    ports = spec.service["spec"]["ports"]
+    return {
+        "head": {key: value for key, value in head.items() if value},
+        "endpoints": {str(port.get("name")): str(port.get("port")) for port in ports},
+    }

@@ -1,0 +1,45 @@
+"""Kubernetes events. They are posted at leisure, and dropped rather than waited for."""
+
+import contextlib
+import queue
+import secrets
+import threading
+import time
+from collections.abc import Callable
+
+from raytide.errors import ClusterError
+from raytide.kube.api import Api
+from raytide.kube.names import EVENT, Json, Owner, stamp_of
+
+MAX_WAITING, MAX_MESSAGE_CHARS = 5000, 1000
+GAP_S = 0.02
+
+
+class Events:
+    def __init__(self, api: Api, is_crowded: Callable[[], bool]) -> None:
+        self._api, self._is_crowded = api, is_crowded
+        self._waiting: queue.Queue[Json] = queue.Queue(MAX_WAITING)
+        threading.Thread(target=self._run, name="events", daemon=True).start()
+
+    def post(self, owner: Owner, reason: str, message: str, warning: bool) -> None:
+        now = stamp_of(time.time())
+        event = EVENT.new(
+            {"name": f"{owner.name}.{secrets.token_hex(8)}", "namespace": owner.namespace},
+            involvedObject=owner.reference | {"namespace": owner.namespace},
+            reason=reason,
+            message=message[:MAX_MESSAGE_CHARS],
+            type="Warning" if warning else "Normal",
+            source={"component": "raytide"},
+            firstTimestamp=now,
+            lastTimestamp=now,
+            count=1,
+        )
+        with contextlib.suppress(queue.Full):
+            self._waiting.put_nowait(event)
+
+    def _run(self) -> None:
+        while True:
+            event = self._waiting.get()
+            time.sleep(1.0 if self._is_crowded() else GAP_S)
+            with contextlib.suppress(ClusterError):
+                self._api.create(EVENT.path(event["metadata"]["namespace"]), event)

@@ -1,0 +1,83 @@
+"""All the keepers, and what they share."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping
+
+from raytide.kube.api import Api
+from raytide.kube.cache import PodCache
+from raytide.kube.lease import Lease
+from raytide.kube.names import IS_RAY_NODE, Json, Kind
+from raytide.operator.events import Events
+from raytide.operator.keeper import Keeper
+
+KUBERAY_OPERATOR = "app.kubernetes.io/component=kuberay-operator"
+KUBERAY_RESTART_S = 15.0
+# Heads are read as often as this allows in all, within the bounds.
+READS_PER_S, FASTEST_POLL_S, SLOWEST_POLL_S = 60, 0.25, 5.0
+CROWD = 4  # calls
+
+
+class Fleet:
+    def __init__(
+        self,
+        api: Api,
+        lease: Lease,
+        namespace: str | None,
+        makers: Mapping[Kind, Callable[["Fleet", Kind, Json], Keeper]],
+    ) -> None:
+        self.api, self.lease, self._makers = api, lease, makers
+        self.failures = 0
+        self._keepers: dict[str, Keeper] = {}
+        self._named: dict[tuple[Kind, str, str], Keeper] = {}
+        self._lock = threading.Lock()
+        self._kuberay_seen_at = -math.inf
+        self.events = Events(api, self.is_crowded)
+        self.pods = PodCache(api, namespace, f"{IS_RAY_NODE}=yes", self._wake)
+        self._kuberay = PodCache(api, namespace, KUBERAY_OPERATOR)
+
+    @property
+    def keepers(self) -> list[Keeper]:
+        return list(self._keepers.values())
+
+    @property
+    def poll_s(self) -> float:
+        """In steps, so that a new cluster seldom changes the others' tuning."""
+        steps = math.ceil(len(self._keepers) / READS_PER_S / FASTEST_POLL_S)
+        return min(max(steps, 1) * FASTEST_POLL_S, SLOWEST_POLL_S)
+
+    def is_crowded(self) -> bool:
+        """Then pods come first, and what only reports on them waits."""
+        return self.api.calls_under_way >= CROWD
+
+    def sees_kuberay(self) -> bool:
+        if any(not pod.ended for pod in self._kuberay.pods()):
+            self._kuberay_seen_at = time.monotonic()
+        return time.monotonic() - self._kuberay_seen_at < KUBERAY_RESTART_S
+
+    def observe(self, kind: Kind, body: Json) -> None:
+        metadata = body["metadata"]
+        key = (kind, metadata["namespace"], metadata["name"])
+        if (namesake := self._named.get(key)) and namesake.owner.uid != metadata["uid"]:
+            self.forget(namesake.owner.uid)
+        with self._lock:
+            if metadata["uid"] not in self._keepers:
+                keeper = self._makers[kind](self, kind, body)
+                self._keepers[metadata["uid"]] = self._named[key] = keeper
+            keeper = self._keepers[metadata["uid"]]
+        keeper.observe(body)
+
+    def forget(self, uid: str) -> None:
+        with self._lock:
+            if keeper := self._keepers.pop(uid, None):
+                del self._named[keeper.owner.kind, keeper.owner.namespace, keeper.owner.name]
+        if keeper:
+            keeper.forget()
+
+    def find(self, kind: Kind, namespace: str, name: str) -> Keeper | None:
+        return self._named.get((kind, namespace, name))
+
+    def _wake(self, uid: str) -> None:
+        if keeper := self._keepers.get(uid):
+            keeper.wake()

@@ -1,0 +1,200 @@
+"""Keeps one RayJob, on the same state machine as any other job."""
+
+import time
+from hashlib import sha256
+from typing import TYPE_CHECKING
+
+from raytide.config.document import Document
+from raytide.config.manifests.load import job_spec
+from raytide.config.manifests.rayjob import JobSpec
+from raytide.errors import ConfigError
+from raytide.jobs.driver import Driver
+from raytide.kube.names import CLUSTER, RAY_CLUSTER, Json, Kind
+from raytide.model.job import Ending, Job, Step, Verdict
+from raytide.model.text import duration
+from raytide.operator import takeover
+from raytide.operator.job_backend import OnKubernetes, remove_cluster
+from raytide.operator.job_journal import Journal
+from raytide.operator.job_status import job_status, removals, without_a_job
+from raytide.operator.keeper import Keeper
+from raytide.operator.specs import essentials
+
+if TYPE_CHECKING:
+    from raytide.operator.fleet import Fleet
+
+SAVE_COST_EVERY_S = 60.0
+# What an edit can still change once the job has begun.
+LIVE_FIELDS = (
+    "suspend", "activeDeadlineSeconds", "shutdownAfterJobFinishes", "ttlSecondsAfterFinished",
+    "deletionStrategy",
+)  # fmt: skip
+SUSPENDED = Verdict(Ending.STOPPED, "it was suspended")
+DELETED = Verdict(Ending.STOPPED, "its RayJob was deleted")
+NOT_OURS = "Another operator began this job, so Raytide leaves it alone. Create it again to run it."
+
+
+class JobKeeper(Keeper):
+    def __init__(self, fleet: "Fleet", kind: Kind, body: Json) -> None:
+        super().__init__(fleet, kind, body)
+        self._journal: Journal | None = None
+        self._driving: tuple[Driver, OnKubernetes] | None = None
+        self._seen: Json | None = None
+        self._spec: JobSpec | None = None
+        self._invalid = ""
+
+    @property
+    def job(self) -> Job | None:
+        return self._journal.job if self._journal else None
+
+    def pause(self) -> None:
+        self._stop_driving()
+        self._journal = None
+
+    def reconcile(self) -> float | None:
+        if self.is_elsewhere:
+            return None
+        journal = self._journal = self._journal or Journal(self, self._stop_order)
+        job, spec = journal.job, self._read_spec(journal)
+        if job is None and self.is_deleted:
+            self.hold(False)
+            return None
+        if job is None and not self.is_held and (objection := self._objection()):
+            self.warn_of("LeftToKubeRay", objection)
+            return None if objection == NOT_OURS else 5.0
+        self.warn_of("InvalidSpec", self._invalid)
+        self.warn_of("FieldsIgnored", " ".join(spec.ignored) if spec else "")
+        if spec is None or (job is None and spec.fields.suspend):
+            waiting = (
+                ("Suspended", " ".join(spec.ignored))
+                if spec
+                else ("ValidationFailed", self._invalid)
+            )
+            self._publish(without_a_job(*waiting))
+            return None
+        if job is None:
+            self.hold(True)
+            journal.save(job := self._new_job(spec, journal.run))
+        if job.step is not Step.DONE:
+            return self._drive(journal, job, spec)
+        self._stop_driving()
+        return self._wind_up(journal, job, spec)
+
+    def _read_spec(self, journal: Journal) -> JobSpec | None:
+        given = essentials(self.body)
+        if journal.job and journal.begun_with:
+            live = {key: (given["spec"] or {}).get(key) for key in LIVE_FIELDS}
+            given = journal.begun_with | {"spec": journal.begun_with["spec"] | live}
+        if given != self._seen:
+            self._seen = given
+            try:
+                self._spec, self._invalid = job_spec(Document("", given)), ""
+            except ConfigError as error:
+                self._invalid = str(error)
+                self._spec = (
+                    job_spec(Document("", journal.begun_with))
+                    if journal.job and journal.begun_with
+                    else None
+                )
+        if journal.job is None:
+            journal.begun_with = given
+        return self._spec
+
+    def _objection(self) -> str:
+        deployment = (self.body.get("status") or {}).get("jobDeploymentStatus")
+        if deployment not in (None, "", "Suspended", "ValidationFailed"):
+            return NOT_OURS
+        return (
+            takeover.VISIBLE
+            if not takeover.is_waived(self.body) and self.fleet.sees_kuberay()
+            else ""
+        )
+
+    def _new_job(self, spec: JobSpec, run: int) -> Job:
+        fields = spec.fields
+        return Job(
+            id=self.owner.name,
+            uid=sha256(f"{self.owner.uid}/{run}".encode()).hexdigest()[:12],
+            command=("sh", "-c", fields.entrypoint),
+            target=fields.cluster_selector.get(CLUSTER, self.owner.name),
+            fresh=spec.cluster is not None,
+            limits=spec.limits,
+            created_at=time.time(),
+            first_key=f"{fields.job_id}-run{run}" if fields.job_id and run else fields.job_id,
+        )
+
+    def _stop_order(self) -> Verdict | None:
+        job, fields = self.job, self._spec.fields if self._spec else None
+        if self.is_deleted or (fields and fields.suspend):
+            return DELETED if self.is_deleted else SUSPENDED
+        deadline_s = fields.active_deadline_seconds if fields else None
+        if job and deadline_s and time.time() >= job.created_at + deadline_s:
+            return Verdict(Ending.TIMEOUT, f"it passed its deadline of {duration(deadline_s)}")
+        return None
+
+    def _drive(self, journal: Journal, job: Job, spec: JobSpec) -> float:
+        if self._driving is None:
+            backend = OnKubernetes(self, job, spec, lambda: bool(self.job and self.job.verdict))
+            driver = Driver(job, backend, journal, spec.secrets, save_every_s=SAVE_COST_EVERY_S)
+            self._driving = (driver, backend)
+        driver, backend = self._driving
+        wait_s, job = driver.step(), driver.job
+        if self.is_due("log"):
+            with self.attempt("log"):
+                journal.store_log()
+        cluster = backend.cluster(job.attempt) if job.attempts else None
+        remarks = [cluster.view.message] if cluster and job.step is Step.STARTING else []
+        if cluster is None and job.step is Step.STARTING and not job.fresh:
+            remarks = [f"There is no RayCluster named {job.target} yet."]
+        status = job_status(
+            job, cluster.dashboard_name if cluster else "", [*remarks, *spec.ignored]
+        )
+        if self._stop_order() is SUSPENDED or job.verdict == SUSPENDED:
+            status |= {"jobDeploymentStatus": "Suspending", "endTime": None}
+        if job.step is not Step.DONE:
+            self._publish(status)
+        return wait_s
+
+    def _stop_driving(self) -> None:
+        if self._driving:
+            self._driving[0].close()
+        self._driving = None
+
+    def _wind_up(self, journal: Journal, job: Job, spec: JobSpec) -> float | None:
+        own = job.attempt.place.cluster if job.fresh and job.attempts else ""
+        if self.is_deleted or job.verdict == SUSPENDED:
+            orphans = "orphan" in self.body["metadata"].get("finalizers", ())
+            if own and not orphans and not remove_cluster(self, own):
+                return 1.0
+            if self.is_deleted:
+                self.hold(False)
+                return None
+            journal.begin_anew()
+            return 0.0
+        dashboard = (self.body.get("status") or {}).get("dashboardURL", "")
+        self._publish(job_status(job, dashboard, list(spec.ignored)))
+        for due_at, policy in removals(job, spec.rules):
+            if (left_s := due_at - time.time()) > 0:
+                return left_s
+            if policy == "DeleteSelf":
+                self.api.delete(self.path, self.owner.uid)
+            elif own and policy == "DeleteCluster":
+                remove_cluster(self, own)
+            elif own and policy == "DeleteWorkers":
+                self._suspend_workers(own)
+        return None
+
+    def _suspend_workers(self, name: str) -> None:
+        path = RAY_CLUSTER.path(self.owner.namespace, name)
+        cluster = self.api.get(path)
+        groups = cluster["spec"].get("workerGroupSpecs") or [] if cluster else []
+        if cluster and self.owner.owns(cluster) and not all(g.get("suspend") for g in groups):
+            version = {"resourceVersion": cluster["metadata"]["resourceVersion"]}
+            spec = {"workerGroupSpecs": [group | {"suspend": True} for group in groups]}
+            self.api.patch(path, {"metadata": version, "spec": spec})
+
+    def _publish(self, status: Json) -> None:
+        body = self.body
+        status = status | {"observedGeneration": body["metadata"]["generation"]}
+        if self.status_differs(status) and self.is_due("status"):
+            with self.attempt("status"):
+                self.write_status(status, body)

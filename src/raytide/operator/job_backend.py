@@ -1,0 +1,119 @@
+"""Runs a RayJob's attempts on RayClusters, which this same operator keeps."""
+
+import time
+from collections.abc import Callable, Iterator
+from hashlib import sha256
+
+from raytide.config.manifests.rayjob import JobSpec
+from raytide.errors import ClusterError, UsageError
+from raytide.jobs.backends.ray_jobs import RayJobs
+from raytide.kube.api import ApiError
+from raytide.kube.names import CREATED_BY, RAY_CLUSTER, slug
+from raytide.model.job import Answer, Attempt, Ending, Job, Place, Usage, Verdict
+from raytide.model.status import infeasible_requests
+from raytide.operator.cluster import ClusterKeeper
+from raytide.operator.keeper import Keeper
+from raytide.operator.specs import essentials
+from raytide.providers.kubernetes.objects import ensure
+from raytide.raylink.jobs import JobsApi
+
+
+class OnKubernetes(RayJobs):
+    poll_s = 1.0
+
+    def __init__(
+        self, keeper: Keeper, job: Job, spec: JobSpec, is_last: Callable[[], bool]
+    ) -> None:
+        super().__init__(job, spec.options, None)
+        self._keeper, self._spec, self._is_last = keeper, spec, is_last
+
+    def cluster_name(self, attempt: Attempt) -> str:
+        if not self._job.fresh:
+            return self._job.target
+        stem, seed = slug(self._keeper.owner.name, 40), f"{self._job.uid}/{attempt.number}"
+        return f"{'job-' * stem[0].isdigit()}{stem}-{sha256(seed.encode()).hexdigest()[:5]}"
+
+    def cluster(self, attempt: Attempt) -> ClusterKeeper | None:
+        namespace = self._keeper.owner.namespace
+        found = self._keeper.fleet.find(RAY_CLUSTER, namespace, self.cluster_name(attempt))
+        return found if isinstance(found, ClusterKeeper) else None
+
+    def api(self, attempt: Attempt) -> JobsApi:
+        if (cluster := self.cluster(attempt)) and (access := cluster.link.dashboard):
+            return JobsApi(access)
+        raise ClusterError(f"the head of {self.cluster_name(attempt)} is not running")
+
+    def start(self, attempt: Attempt) -> Answer:
+        place = Place(self.cluster_name(attempt))
+        if (cluster := self.cluster(attempt)) is None:
+            if self._job.fresh:
+                self._create(place.cluster)
+            return Answer(place=place)
+        view, head = cluster.view, cluster.view.head
+        if self._job.fresh and view.spec is None and view.invalid:
+            return Answer(verdict=Verdict(Ending.REFUSED, view.invalid), place=place)
+        crash = view.record.cause or (head.last_crash if head else "")
+        crash = crash or (head.snag_text if head and head.cannot_start(time.time()) else "")
+        if self._job.fresh and crash:
+            text = f"the head of {place.cluster} failed to start: {crash}"
+            return Answer(verdict=Verdict(Ending.STARTUP_FAILED, text), place=place)
+        return Answer(done=view.is_ready, place=place)
+
+    def other_logs(self, attempt: Attempt) -> Iterator[tuple[str, str]]:
+        return super().other_logs(attempt) if attempt.place.remote_id else iter(())
+
+    def usage(self, attempt: Attempt) -> Usage | None:
+        if (cluster := self.cluster(attempt)) is None:
+            return None
+        view = cluster.view
+        infeasible = infeasible_requests(view.status).values() if self._job.fresh else ()
+        return Usage(view.state.ledger.at(time.time()), next(iter(infeasible), ""))
+
+    def release(self, attempt: Attempt) -> Usage | None:
+        """What becomes of the last attempt's cluster is for the RayJob's own rules to say."""
+        if self._job.fresh and not self._is_last():
+            remove_cluster(self._keeper, self.cluster_name(attempt))
+        return self.usage(attempt)
+
+    def _create(self, name: str) -> None:
+        owner, body = self._keeper.owner, self._keeper.body
+        labels = (body["metadata"].get("labels") or {}) | {
+            CREATED_BY: "raytide",
+            "ray.io/originated-from-cr-name": owner.name[:63].rstrip("-."),
+            "ray.io/originated-from-crd": "RayJob",
+        }
+        marks = {"labels": labels, "annotations": essentials(body)["metadata"]["annotations"]}
+        cluster = RAY_CLUSTER.new(
+            owner.metadata(name, marks), spec=self._spec.fields.ray_cluster_spec
+        )
+        try:
+            ensure(self._keeper.api, RAY_CLUSTER, owner, cluster, look_first=True)
+        except ApiError as error:
+            if error.status in (400, 422):
+                raise UsageError(f"its RayCluster was refused: {error}") from None
+            raise
+
+    def mishap(self, attempt: Attempt) -> Verdict | None:
+        return Verdict(Ending.LOST, cause) if (cause := self._loss(attempt)) else None
+
+    def _loss(self, attempt: Attempt) -> str:
+        name, cluster = self.cluster_name(attempt), self.cluster(attempt)
+        if cluster is None:  # it may only be that we have just started, and not come to it yet
+            path = RAY_CLUSTER.path(self._keeper.owner.namespace, name)
+            return "" if self._keeper.api.get(path) else f"{name} was deleted"
+        if cluster.is_deleted or cluster.view.halt:
+            return f"{name} was taken down under the job. {cluster.view.halt}".strip()
+        record = cluster.view.record
+        if record.cause or (self._job.fresh and record.serial):
+            return f"the head was lost: {record.cause or 'it was replaced'}"
+        return ""
+
+
+def remove_cluster(keeper: Keeper, name: str) -> bool:
+    """Only one of the job's own. Returns whether it is gone."""
+    path = RAY_CLUSTER.path(keeper.owner.namespace, name)
+    if (body := keeper.api.get(path)) is None or not keeper.owner.owns(body):
+        return True
+    if "deletionTimestamp" not in body["metadata"]:
+        keeper.api.delete(path, body["metadata"]["uid"])
+    return False

@@ -1,0 +1,77 @@
+"""A RayJob's `status`, in KubeRay's terms. It does no I/O."""
+
+from raytide.config.manifests.rayjob import Rule
+from raytide.kube.names import Json, stamp_of
+from raytide.model.job import Ending, Job, Step
+
+REASONS = {
+    Ending.COMMAND_FAILED: "AppFailed",
+    Ending.INFEASIBLE: "AppFailed",
+    Ending.SETUP_FAILED: "AppFailed",
+    Ending.TIMEOUT: "DeadlineExceeded",
+    Ending.STARTUP_TIMEOUT: "PreRunningDeadlineExceeded",
+    Ending.REFUSED: "SubmissionFailed",
+    Ending.STARTUP_FAILED: "ClusterFailed",
+    Ending.LOST: "ClusterLost",
+}
+FIELDS = (
+    "jobStatus", "jobId", "rayClusterName", "dashboardURL", "startTime", "endTime", "reason",
+    "message", "succeeded", "failed", "rayJobInfo",
+)  # fmt: skip
+
+
+def without_a_job(deployment: str, message: str) -> Json:
+    reason = deployment if deployment == "ValidationFailed" else None
+    said = {"jobDeploymentStatus": deployment, "reason": reason, "message": message or None}
+    return dict.fromkeys(FIELDS) | said
+
+
+def outcome(job: Job) -> tuple[str | None, str]:
+    """Ray's status and the deployment's."""
+    if job.verdict and job.has_ended:
+        ended = {Ending.SUCCEEDED: "SUCCEEDED", Ending.STOPPED: "STOPPED"}.get(job.verdict.ending)
+        return (ended, "Complete") if ended else ("FAILED", "Failed")
+    last = job.attempts[-1] if job.attempts else None
+    if last and last.verdict and job.verdict is None and job.step in (Step.RELEASING, Step.WAITING):
+        return None, "Retrying"
+    begun = last is not None and bool(last.place.remote_id)
+    return (last.status or None) if last else None, "Running" if begun else "Initializing"
+
+
+def job_status(job: Job, dashboard: str, remarks: list[str]) -> Json:
+    ray_status, deployment = outcome(job)
+    last, verdict = (
+        job.attempts[-1] if job.attempts else None,
+        job.verdict if job.has_ended else None,
+    )
+    verdicts = [attempt.verdict for attempt in job.attempts if attempt.verdict]
+    said = verdict or (verdicts[-1] if verdicts else None)
+    lead = "" if said is None else f"{'' if verdict else f'Attempt {len(verdicts)}: '}{said.text}."
+    times = {"startTime": last and last.ran_at, "endTime": last and last.ran_at and last.ended_at}
+    return {
+        "jobDeploymentStatus": deployment,
+        "jobStatus": ray_status,
+        "jobId": last.key if last else None,
+        "rayClusterName": (last.place.cluster or None) if last else None,
+        "dashboardURL": dashboard or None,
+        "startTime": stamp_of(job.created_at),
+        "endTime": stamp_of(job.since) if verdict else None,
+        "reason": REASONS.get(verdict.ending) if verdict else None,
+        "message": " ".join(t for t in (lead[:1].upper() + lead[1:], job.problem, *remarks) if t)
+        or None,
+        "succeeded": sum(v.ending is Ending.SUCCEEDED for v in verdicts),
+        "failed": sum(v.ending not in (Ending.SUCCEEDED, Ending.STOPPED) for v in verdicts),
+        "rayJobInfo": {key: stamp_of(at) for key, at in times.items() if at} or None,
+    }
+
+
+def removals(job: Job, rules: tuple[Rule, ...]) -> list[tuple[float, str]]:
+    """When each rule that applies falls due."""
+    ray_status, deployment = outcome(job)
+    ray_status = "SUCCEEDED" if deployment == "Complete" else ray_status
+    return sorted(
+        (job.since + rule.condition.ttl_seconds, rule.policy)
+        for rule in rules
+        if rule.condition.job_status == ray_status
+        or rule.condition.job_deployment_status == deployment
+    )

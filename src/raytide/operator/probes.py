@@ -1,0 +1,110 @@
+"""Health probes and Prometheus metrics, over HTTP."""
+
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from raytide.errors import UsageError
+from raytide.kube.lease import Lease
+from raytide.operator.cluster import ClusterKeeper
+from raytide.operator.fleet import Fleet
+from raytide.operator.job import JobKeeper
+
+STALLED_S, UNREACHABLE_S = 120.0, 30.0
+CLUSTER = ["namespace", "cluster"]
+
+
+@dataclass(slots=True, eq=False)
+class Vitals(Collector):
+    lease: Lease
+    fleet: Fleet | None = None  # only a leader has one
+    tried_at: float = 0.0
+    reached_at: float | None = None
+
+    @property
+    def is_alive(self) -> bool:
+        """An API server that is away is no reason to restart us."""
+        return time.monotonic() - self.tried_at < STALLED_S
+
+    @property
+    def is_ready(self) -> bool:
+        """A standby is ready too, or a rollout would wait for ever."""
+        return self.reached_at is not None and time.monotonic() - self.reached_at < UNREACHABLE_S
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("raytide_operator_leader", "1 on the leader.", self.lease.is_held())
+        keepers, failures = (self.fleet.keepers, self.fleet.failures) if self.fleet else ([], 0)
+        yield CounterMetricFamily("raytide_operator_failures", "Steps that failed.", failures)
+        jobs = GaugeMetricFamily("raytide_jobs", "RayJobs.", labels=["namespace", "state"])
+        found = ((k.owner.namespace, k.job) for k in keepers if isinstance(k, JobKeeper))
+        for labels, count in Counter((ns, job.state) for ns, job in found if job).items():
+            jobs.add_metric(labels, count)
+        yield jobs
+        yield from _of_clusters([k for k in keepers if isinstance(k, ClusterKeeper)])
+
+
+def _of_clusters(keepers: list[ClusterKeeper]) -> list[Metric]:
+    ready = GaugeMetricFamily("raytide_cluster_ready", "1 if it is ready.", labels=CLUSTER)
+    price = GaugeMetricFamily("raytide_price_dollars_per_hour", "Its price.", labels=CLUSTER)
+    cost = CounterMetricFamily("raytide_cost_dollars", "What it has cost.", labels=CLUSTER)
+    losses = CounterMetricFamily("raytide_head_losses", "Heads that were lost.", labels=CLUSTER)
+    workers = GaugeMetricFamily("raytide_workers", "Workers.", labels=[*CLUSTER, "type", "state"])
+    waiting = GaugeMetricFamily(
+        "raytide_waiting_requests", "Requests.", labels=[*CLUSTER, "reason"]
+    )
+    # The two kinds of RayCluster may share a name, and a series may be given only once.
+    for who, view in {(k.owner.namespace, k.owner.name): k.view for k in keepers}.items():
+        ready.add_metric(who, view.is_ready)
+        price.add_metric(who, view.state.ledger.price_per_hour)
+        cost.add_metric(who, view.state.ledger.at(time.time()).cost)
+        losses.add_metric(who, view.record.losses)
+        for labels, count in Counter((n.node_type, n.state) for n in view.status.nodes).items():
+            workers.add_metric((*who, *labels), count)
+        by_reason = Counter[str]()
+        for request in view.status.waiting:
+            by_reason[request.reason.code.value] += request.demand.count
+        for reason, count in by_reason.items():
+            waiting.add_metric((*who, reason), count)
+    return [ready, price, cost, losses, workers, waiting]
+
+
+def serve(vitals: Vitals, host: str, port: int) -> None:
+    registry = CollectorRegistry()
+    registry.register(vitals)
+    ProcessCollector(registry=registry)
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            checks = {"/healthz": vitals.is_alive, "/readyz": vitals.is_ready, "/metrics": True}
+            self.send_response({True: 200, False: 503, None: 404}[checks.get(self.path)])
+            self.send_header("content-type", CONTENT_TYPE_LATEST)
+            self.end_headers()
+            self.wfile.write(generate_latest(registry) if self.path == "/metrics" else b"")
+
+        def log_message(self, *_: Any, **__: Any) -> None:
+            pass
+
+    class Server(ThreadingHTTPServer):
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+    try:
+        server = Server((host, port), Handler)
+    except (OSError, OverflowError) as error:
+        raise UsageError(f"Probes and metrics cannot be served on {host}:{port}: {error}") from None
+    threading.Thread(target=server.serve_forever, name="probes", daemon=True).start()

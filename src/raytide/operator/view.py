@@ -1,0 +1,93 @@
+"""What the operator has stored of a cluster or a job, as the commands show it."""
+
+import time
+from dataclasses import dataclass
+
+from raytide.errors import UsageError
+from raytide.kube.api import Api, ApiError
+from raytide.kube.lease import DURATION_S
+from raytide.kube.names import CONFIG_MAP, Json, Kind, Owner, seconds_of
+from raytide.local.view import describe_event, describe_scaling
+from raytide.store.configmap import ConfigMapStore, Contents, Record
+
+CLOCK_SKEW_S = 45.0
+
+
+@dataclass(frozen=True, slots=True)
+class Resource:
+    api: Api
+    owner: Owner
+    created_at: float
+
+    @staticmethod
+    def find(api: Api, kinds: tuple[Kind, ...], name: str) -> "Resource":
+        namespace = api.login.namespace
+        for kind in kinds:
+            if body := api.get(kind.path(namespace, name)):
+                created_at = seconds_of(body["metadata"]["creationTimestamp"])
+                return Resource(api, Owner.of(kind, body), created_at)
+        raise UsageError(f"There is no {kinds[0].name} named {name} in the namespace {namespace}.")
+
+    @property
+    def name(self) -> str:
+        return self.owner.name
+
+    def status(self) -> Json:
+        contents = self._contents()
+        notes, alive = contents.notes, self._is_led(contents.notes.get("lease"))
+        own = notes.get("problems", {})
+        problems = own | {
+            t: p for t, p in contents.status.problems.items() if t != "ray" or "head" not in own
+        }
+        if not alive:
+            problems["controller"] = "No operator is running, so this is the last that it saw."
+        state = "up" if notes.get("ready") and alive else "degraded"
+        if not notes.get("ready") and alive and not notes.get("head", {}).get("provisioned"):
+            state = "starting" if "spec" in notes else "degraded"
+        gcs, dashboard = notes.get("address") or ("", "")
+        return {
+            "name": self.name,
+            "state": "down" if notes.get("halt") else state,
+            "stop_reason": notes.get("halt", "").rstrip(".").replace("It ", "it ", 1) or None,
+            "file": None,
+            "created_at": self.created_at,
+            "ray_address": gcs,
+            "dashboard_url": f"http://{dashboard}",
+            "controller": {"pid": None, "alive": alive},
+            **describe_scaling(contents.status, contents.state.ledger, problems),
+        }
+
+    def events(self, after: int) -> tuple[list[tuple[int, Json]], bool]:
+        """With whether there will be more."""
+        contents = self._contents()
+        first = contents.events_ever - len(contents.events) + 1
+        numbered = enumerate(contents.events, first)
+        found = [(serial, describe_event(event)) for serial, event in numbered if serial > after]
+        return found, not contents.notes.get("halt")
+
+    def job_record(self) -> Json:
+        if not (fields := Record(self.api, self.owner).read() or {}).get("job"):
+            raise UsageError(f"The RayJob {self.name} has not begun. Its status says why.")
+        return fields
+
+    def text(self, config_map: str, key: str) -> str:
+        body = self.api.get(CONFIG_MAP.path(self.owner.namespace, config_map))
+        return str((body or {}).get("data", {}).get(key, ""))
+
+    def _contents(self) -> Contents:
+        contents = ConfigMapStore(self.api, self.owner).contents
+        if not contents.notes:
+            raise UsageError(
+                f"Raytide's operator has no record of {self.name}. Is it running, and does it "
+                "manage this namespace? `kubectl describe` shows any reason that it gave."
+            )
+        return contents
+
+    def _is_led(self, lease_path: str | None) -> bool:
+        try:
+            lease = self.api.get(lease_path) if lease_path else None
+        except ApiError:  # a user need not have rights in the operator's namespace
+            return True
+        renewed = (lease or {}).get("spec", {}).get("renewTime")
+        is_fresh = renewed and time.time() - seconds_of(renewed) < DURATION_S + CLOCK_SKEW_S
+        return not lease_path or bool(is_fresh and lease and lease["spec"].get("holderIdentity"))

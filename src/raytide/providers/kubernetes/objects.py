@@ -1,0 +1,144 @@
+"""Creates a cluster's pods, Service and Secret. Nothing of another's is taken over."""
+
+import base64
+import secrets
+from collections.abc import Iterable, Mapping
+
+from raytide.errors import ClusterError
+from raytide.kube.api import Api, ApiError
+from raytide.kube.names import (
+    CREATED_BY,
+    POD,
+    PORTS,
+    SECRET,
+    SERVICE,
+    TOKEN_KEY,
+    Json,
+    Kind,
+    Owner,
+    label_value,
+)
+from raytide.kube.pods import Pod
+from raytide.model import provider as tags
+from raytide.model.config import ClusterConfig
+
+
+def create_pod(
+    api: Api, owner: Owner, name: str, template: Json, marks: Mapping[str, str], env: Iterable[Json]
+) -> Json:
+    """`env` goes first, so that the template's own variables can refer to it, or override it."""
+    metadata, spec = template.get("metadata", {}), template["spec"]
+    labels = metadata.get("labels", {}) | {key: label_value(text) for key, text in marks.items()}
+    ray, *others = spec["containers"]
+    own = {variable["name"] for variable in ray.get("env", ())}
+    ray = ray | {"env": [*(v for v in env if v["name"] not in own), *ray.get("env", ())]}
+    body = POD.new(
+        owner.metadata(name, metadata | {"labels": labels}),
+        spec=spec | {"containers": [ray, *others]},
+    )
+    return ensure(api, POD, owner, body)[0]
+
+
+def create_head(
+    api: Api,
+    owner: Owner,
+    cluster_uid: str,
+    name: str,
+    config: ClusterConfig,
+    ports: tuple[int, int],
+    env: Iterable[Json] = (),
+) -> Json:
+    head, template = config.head, dict(config.head.node_config)
+    marks = template["metadata"]["annotations"] | {PORTS: ",".join(map(str, ports))}
+    template["metadata"] = template["metadata"] | {"annotations": marks}
+    labels = {
+        tags.TAG_UID: cluster_uid,
+        tags.TAG_CLUSTER_NAME: config.name,
+        tags.TAG_KIND: "head",
+        tags.TAG_NODE_TYPE: head.name,
+        tags.TAG_FINGERPRINT: head.fingerprint,
+    }
+    return create_pod(api, owner, name, template, labels, env)
+
+
+def ensure(
+    api: Api, kind: Kind, owner: Owner, body: Json, look_first: bool = False
+) -> tuple[Json, bool]:
+    """Returns the object, and whether it was there before."""
+    name = body["metadata"]["name"]
+    try:
+        if not (old := api.get(kind.path(owner.namespace, name)) if look_first else None):
+            return api.create(kind.path(owner.namespace), body), False
+    except ApiError as error:
+        # A quota is checked before the name is, so it also refuses what exists already.
+        if error.status not in (403, 409) or not (old := api.get(kind.path(owner.namespace, name))):
+            raise
+    if not owner.owns(old):
+        message = f"a {kind.name} named {name} exists, and belongs to something else"
+        raise ApiError(422, {"message": message})
+    return old, True
+
+
+def ensure_service(api: Api, owner: Owner, wanted: Json, is_new: bool) -> Json:
+    metadata = owner.metadata(wanted["metadata"]["name"], wanted["metadata"])
+    body = SERVICE.new(metadata, spec=wanted["spec"])
+    found, existed = ensure(api, SERVICE, owner, body, look_first=not is_new)
+    if not existed:
+        return found
+    spec = {key: value for key, value in wanted["spec"].items() if key != "clusterIP"}  # is fixed
+    marks = {key: wanted["metadata"].get(key, {}) for key in ("labels", "annotations")}
+    dropped = found["spec"].get("selector", {}).keys() - spec.get("selector", {}).keys()
+    if not dropped and _includes(found, {"spec": spec, "metadata": marks}):
+        return found
+    spec["selector"] = dict.fromkeys(dropped) | spec.get("selector", {})
+    path = SERVICE.path(owner.namespace, metadata["name"])
+    return api.patch(path, {"spec": spec, "metadata": marks})
+
+
+def token_secret(metadata: Json, token: str = "") -> Json:
+    labelled = metadata | {"labels": metadata.get("labels", {}) | {CREATED_BY: "raytide"}}
+    return SECRET.new(labelled, stringData={TOKEN_KEY: token or secrets.token_hex(32)})
+
+
+def ensure_token(api: Api, owner: Owner, name: str) -> Json:
+    """One that the user made beforehand, with no owner, is used as it is."""
+    try:
+        return ensure(api, SECRET, owner, token_secret(owner.metadata(name)))[0]
+    except ApiError:
+        found = api.get(SECRET.path(owner.namespace, name))
+        if not found or found["metadata"].get("ownerReferences"):
+            raise
+        token_in(found, TOKEN_KEY)
+        return found
+
+
+def token_of(api: Api, head: Pod, known: Json | None = None) -> str:
+    """The one that this head was started with, whatever the spec says by now."""
+    variables = {variable["name"]: variable for variable in head.auth}
+    mode, token = (variables.get(name, {}) for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN"))
+    if mode.get("value", "").lower() == "disabled":
+        return ""
+    if not (source := token.get("valueFrom", {}).get("secretKeyRef")):
+        return str(token.get("value", "")).strip()
+    if not known or known["metadata"]["name"] != source["name"]:
+        known = api.get(SECRET.path(head.namespace, source["name"]))
+    if known is None:
+        raise ClusterError(f"the Secret {source['name']}, which holds Ray's token, is gone")
+    return token_in(known, source["key"])
+
+
+def token_in(secret: Json, key: str) -> str:
+    if key not in secret.get("data", {}):
+        raise ClusterError(f"the Secret {secret['metadata']['name']} has no key {key}")
+    return base64.b64decode(secret["data"][key]).decode(errors="replace").strip()
+
+
+def _includes(found: object, wanted: object) -> bool:
+    """The server adds defaults of its own."""
+    if isinstance(wanted, dict):
+        fields = found if isinstance(found, dict) else {}
+        return all(_includes(fields.get(key), value) for key, value in wanted.items())
+    if isinstance(wanted, list):
+        items = found if isinstance(found, list) else []
+        return len(items) == len(wanted) and all(map(_includes, items, wanted))
+    return found == wanted

@@ -1,0 +1,167 @@
+"""Workers as pods, each named by its claim."""
+
+import itertools
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from raytide.errors import ClusterError
+from raytide.kube.api import Api, ApiError
+from raytide.kube.cache import PodCache
+from raytide.kube.names import HOST_INDEX, POD, REPLICA_INDEX, REPLICA_NAME, Json, Owner, slug
+from raytide.kube.pods import Pod, Snag, read_pod
+from raytide.model.provider import (
+    TAG_BATCH,
+    TAG_NODE_TYPE,
+    TAG_UID,
+    LaunchRequest,
+    LaunchResult,
+    Machine,
+    Outcome,
+)
+from raytide.model.tuning import Tuning
+from raytide.providers.kubernetes.objects import create_pod
+
+# Long enough for a node autoscaler to bring a node.
+UNSCHEDULABLE_TIMEOUT_S = 300.0
+MAX_TOMBSTONES = 10_000
+TUNING = Tuning(
+    ray_poll_s=0.25,
+    busy_listing_poll_s=1.0,
+    # The cache has each pod that the server confirmed at once. This is for a lost reply.
+    listing_lag_s=10.0,
+    # Each call creates its pods one by one, and clusters share the connections.
+    max_launch_batch=20,
+    max_launch_calls=6,
+    max_launch_calls_per_type=3,
+    max_terminate_batch=20,
+    max_terminate_calls=4,
+)
+
+
+class KubernetesProvider:
+    """`owner` is asked for only when a pod is created."""
+
+    def __init__(
+        self,
+        api: Api,
+        cache: PodCache,
+        namespace: str,
+        cluster_uid: str,
+        owner: Callable[[], Owner],
+    ) -> None:
+        self._api, self._cache, self._owner = api, cache, owner
+        self._namespace, self._uid = namespace, cluster_uid
+        self._ended: OrderedDict[str, None] = OrderedDict()
+        self._indexes: dict[str, tuple[str, int]] = {}  # type and index, by launch under way
+        self._lock = threading.Lock()
+        self.unschedulable_timeout_s = UNSCHEDULABLE_TIMEOUT_S
+
+    def launch(self, request: LaunchRequest) -> Mapping[str, LaunchResult]:
+        try:
+            return self._launch(request)
+        finally:
+            with self._lock:
+                self._indexes.pop(request.token, None)
+
+    def _launch(self, request: LaunchRequest) -> Mapping[str, LaunchResult]:
+        pods = self._pods()
+        existing = {pod.name for pod in pods if pod.labels.get(TAG_UID) == self._uid}
+        heads = [pod for pod in pods if pod.is_head and pod.ip and not pod.deleted_at]
+        if not heads:
+            raise ClusterError("the head has no pod")
+        # From the head that runs, since an edit of the spec does not reach it.
+        env: list[Json] = [{"name": "RAY_HEAD_IP", "value": heads[0].ip}, *heads[0].auth]
+        replica = self._replica_labels(request) if request.node_type.hosts > 1 else {}
+        results, refusal = {}, None
+        for host, name in enumerate(request.claim_ids):
+            if name in existing or name in self._ended:
+                results[name] = LaunchResult(Outcome.LAUNCHED, name)
+                continue
+            if refusal is None:  # the rest would fare no better
+                tags = (
+                    request.tags_for(name) | replica | ({HOST_INDEX: str(host)} if replica else {})
+                )
+                try:
+                    template = dict(request.node_type.node_config)
+                    body = create_pod(self._api, self._owner(), name, template, tags, env)
+                    self._cache.note_created(body)
+                except ClusterError as error:
+                    refusal = outcome_of(error)
+            results[name] = refusal or LaunchResult(Outcome.LAUNCHED, name)
+        return results
+
+    def list(self) -> Sequence[Machine]:
+        now = time.time()
+        workers = sorted((pod for pod in self._pods() if not pod.is_head), key=lambda p: p.name)
+        return [self._machine(pod, now) for pod in workers]
+
+    def terminate(self, machine_ids: Sequence[str]) -> None:
+        known = {pod.name: pod for pod in self._pods()}
+        for name in machine_ids:
+            path = POD.path(self._namespace, name)
+            with self._lock:
+                self._ended[name] = None
+                if len(self._ended) > MAX_TOMBSTONES:
+                    self._ended.popitem(last=False)
+            pod = known.get(name)
+            if pod is None and (body := self._api.get(path)):
+                pod = read_pod(body)
+            if pod and pod.cluster_uid == self._uid and not pod.is_head:
+                self._api.delete(path, pod.uid)
+
+    def _pods(self) -> Sequence[Pod]:
+        # Anyone may put our label on a pod, but only in a namespace of their own.
+        return [p for p in self._cache.pods(self._uid) if p.namespace == self._namespace]
+
+    def _machine(self, pod: Pod, now: float) -> Machine:
+        machine = Machine(
+            pod.name,
+            pod.labels,
+            stopped=bool(pod.ended) or pod.cannot_start(now),
+            detail=pod.ended or pod.snag_text,
+            address="" if pod.shares_ip else pod.ip,
+            preempt_at=pod.deleted_at,  # an eviction is a notice
+        )
+        waited = now - pod.snag_since >= self.unschedulable_timeout_s
+        if pod.snag is Snag.UNSCHEDULABLE and waited:
+            return replace(machine, stopped=True, sold_out=True)
+        return machine
+
+    def _replica_labels(self, request: LaunchRequest) -> dict[str, str]:
+        """A replica is launched in a call of its own, and takes the lowest index that is free."""
+        kind, token = request.node_type.name, request.token
+        with self._lock:
+            taken = {batch: n for batch, (name, n) in self._indexes.items() if name == kind}
+            for labels in (pod.labels for pod in self._pods()):
+                if labels.get(TAG_NODE_TYPE) == kind and labels.get(REPLICA_INDEX, "").isdecimal():
+                    taken[labels.get(TAG_BATCH, "")] = int(labels[REPLICA_INDEX])
+            free = next(n for n in itertools.count() if n not in taken.values())
+            self._indexes[token] = (kind, index := taken.get(token, free))
+        return {REPLICA_NAME: f"{slug(kind)}-{token[-8:]}", REPLICA_INDEX: str(index)}
+
+
+def outcome_of(error: ClusterError) -> LaunchResult:
+    status = error.status if isinstance(error, ApiError) else 500
+    if status == 403 and "exceeded quota" in str(error):
+        return LaunchResult(Outcome.OVER_QUOTA, detail=str(error).rpartition("forbidden: ")[2])
+    if status in (409, 429):  # a conflict here is two writers of one quota's status
+        return LaunchResult(Outcome.THROTTLED, detail=str(error))
+    is_final = status in (400, 403, 404, 413, 422)
+    return LaunchResult(Outcome.REJECTED if is_final else Outcome.UNKNOWN, detail=str(error))
+
+
+def tuning_for(settings: Mapping[str, Any], provider: KubernetesProvider, poll_s: float) -> Tuning:
+    """It also hands the provider its own setting."""
+    patience_s = settings.get("unschedulable_timeout_s")
+    provider.unschedulable_timeout_s = patience_s or UNSCHEDULABLE_TIMEOUT_S
+    return replace(
+        TUNING,
+        ray_poll_s=poll_s,
+        tick_s=max(TUNING.tick_s, 2 * poll_s),
+        busy_listing_poll_s=max(TUNING.busy_listing_poll_s, poll_s),
+        start_timeout_s=settings.get("start_timeout_s") or TUNING.start_timeout_s,
+    )

@@ -1,0 +1,38 @@
+"""A cluster from a cluster file, which has no resource. Its token's Secret owns all the rest."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from raytide.errors import ClusterError
+from raytide.kube.api import Api
+from raytide.kube.cache import PodCache
+from raytide.kube.login import Login
+from raytide.kube.names import SECRET, Owner
+from raytide.model.provider import TAG_UID, ProviderContext
+from raytide.providers.kubernetes.provider import KubernetesProvider
+
+
+def login_in(settings: Mapping[str, Any]) -> Login:
+    return Login(settings["kubeconfig"], settings["context"], settings["namespace"])
+
+
+def anchor_name(cluster_uid: str) -> str:
+    return f"raytide-{cluster_uid}"
+
+
+def selector(cluster_uid: str) -> str:
+    return f"{TAG_UID}={cluster_uid}"
+
+
+def provider_for(context: ProviderContext) -> KubernetesProvider:
+    api, uid = Api(login_in(context.settings)), context.cluster_uid
+    namespace = api.login.namespace
+
+    @cache
+    def owner() -> Owner:
+        if (secret := api.get(SECRET.path(namespace, anchor_name(uid)))) is None:
+            raise ClusterError(f"the Secret {anchor_name(uid)} is gone")
+        return Owner.of(SECRET, secret)
+
+    return KubernetesProvider(api, PodCache(api, namespace, selector(uid)), namespace, uid, owner)

@@ -1,0 +1,135 @@
+"""The store as one ConfigMap, which its cluster owns. Writes are put off until they matter."""
+
+import base64
+import gzip
+import json
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from raytide.errors import ClusterError
+from raytide.kube.api import Api
+from raytide.kube.names import CONFIG_MAP, CREATED_BY, Json, Owner
+from raytide.model.history import Sample
+from raytide.model.plan import Event
+from raytide.model.snapshot import State
+from raytide.model.status import Status
+
+FORMAT = 1
+KEY = "record.json.gz"
+MAX_EVENTS = 300
+MAX_UNPACKED_BYTES = 64 * 2**20
+
+
+class Record:
+    """Some JSON in a ConfigMap. A write holds only on the version that was last read or written.
+
+    So a deposed leader cannot overwrite its successor, nor make the call that follows a commit.
+    """
+
+    def __init__(self, api: Api, owner: Owner) -> None:
+        self._api, self._owner, self._name = api, owner, owner.record_name()
+        self._path = CONFIG_MAP.path(owner.namespace, self._name)
+        self._version = ""
+
+    def read(self) -> Json | None:
+        """A damaged record counts as none, and the next write replaces it."""
+        body = self._api.get(self._path)
+        self._version = body["metadata"]["resourceVersion"] if body else ""
+        try:
+            packed = base64.b64decode((body or {})["binaryData"][KEY])
+            unpacker = zlib.decompressobj(wbits=31)
+            fields: Json = json.loads(unpacker.decompress(packed, MAX_UNPACKED_BYTES))
+            is_newer = fields["format"] > FORMAT
+        except (KeyError, ValueError, TypeError, zlib.error):
+            return None
+        if is_newer:
+            raise ClusterError(f"{self._name} was written by a newer Raytide. Upgrade to it.")
+        return fields
+
+    def write(self, fields: Json) -> None:
+        packed = gzip.compress(json.dumps({"format": FORMAT, **fields}).encode(), 3)
+        metadata = self._owner.metadata(self._name, {"labels": {CREATED_BY: "raytide"}})
+        body = CONFIG_MAP.new(metadata, binaryData={KEY: base64.b64encode(packed).decode()})
+        if self._version:
+            metadata["resourceVersion"] = self._version
+            written = self._api.replace(self._path, body)
+        else:
+            written = self._api.create(CONFIG_MAP.path(self._owner.namespace), body)
+        self._version = written["metadata"]["resourceVersion"]
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    state: State = field(default_factory=State)
+    status: Status = field(default_factory=Status)
+    events: tuple[Event, ...] = ()
+    events_ever: int = 0
+    notes: dict[str, Any] = field(default_factory=dict)  # the operator's own
+
+
+CODEC = TypeAdapter(Contents)
+
+
+class ConfigMapStore:
+    """After any failure it is spent: a new one reads what was really stored."""
+
+    def __init__(self, api: Api, owner: Owner, is_new: bool = False) -> None:
+        self._record = Record(api, owner)
+        fields = None if is_new else self._record.read()
+        try:
+            self.contents = CODEC.validate_python(fields or {})
+        except ValueError:  # what it held can be rebuilt from the pods' labels
+            self.contents = Contents()
+        self._stored = self.contents
+        self._fresh_events: list[Event] = []
+
+    @property
+    def is_behind(self) -> bool:
+        return self.contents != self._stored
+
+    @property
+    def lacks_news(self) -> bool:
+        """Whether more has changed than the clocks that run in the status."""
+        return _gist(self.contents) != _gist(self._stored)
+
+    def load(self) -> State:
+        return self.contents.state
+
+    def commit(self, state: State, events: Sequence[Event]) -> None:
+        old = self.contents
+        self.contents = replace(
+            old,
+            state=state,
+            events=(*old.events, *events)[-MAX_EVENTS:] if events else old.events,
+            events_ever=old.events_ever + len(events),
+        )
+        self._fresh_events += events
+
+    def take_fresh_events(self) -> list[Event]:
+        events, self._fresh_events = self._fresh_events, []
+        return events
+
+    def note(self, **notes: Any) -> None:
+        self.contents = replace(self.contents, notes=self.contents.notes | notes)
+
+    def sync(self) -> None:
+        if self.is_behind:
+            self._record.write(CODEC.dump_python(self.contents, mode="json"))
+            self._stored = self.contents
+
+    def publish(self, status: Status) -> None:
+        self.contents = replace(self.contents, status=status)
+
+    def record(self, sample: Sample) -> None:
+        """A ConfigMap has no room for a history."""
+
+
+def _gist(contents: Contents) -> object:
+    status = contents.status
+    nodes = [(node.id, node.state, node.reason.code) for node in status.nodes]
+    news = (status.ready, nodes, status.waiting, sorted(status.problems))
+    return contents.state, contents.events_ever, contents.notes, news
