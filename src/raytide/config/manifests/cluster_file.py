@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from raytide.config.document import Document
-from raytide.config.fields import Number, Section, validate
+from raytide.config.fields import Number, Section, spell_resources, validate
 from raytide.config.manifests import scripted, templates
 from raytide.config.manifests.reading import Loose, Metadata, Template
 from raytide.config.manifests.scripted import Script, scripted_type
@@ -71,7 +71,7 @@ def as_pod(document: Document, node_type: NodeType, is_head: bool) -> tuple[Node
         )
     raw, at = dict(node_type.node_config), [*at, "node_config"]
     remarks = list(templates.remarks(document, validate(Template, document, raw, at), at, is_head))
-    declared = {name: 0.0 for name in section.get("resources") or () if name in ("CPU", "GPU")}
+    zeros = dict.fromkeys(spell_resources(section.get("resources") or {}), 0.0)  # which it dropped
     pod = scripted_type(
         document,
         at,
@@ -79,7 +79,7 @@ def as_pod(document: Document, node_type: NodeType, is_head: bool) -> tuple[Node
         cluster=document.data["cluster_name"],
         name=node_type.name,
         script=script,
-        declared=declared | node_type.resources,
+        declared=zeros | node_type.resources,
         price=None if node_type.price_is_estimate else node_type.price_per_hour,
         labels=dict(node_type.labels),
     )

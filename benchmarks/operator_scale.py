@@ -1,0 +1,146 @@
+"""Many RayClusters on the control plane alone, against creating their objects directly.
+
+    scripts/with-kube --control-plane-only .venv/bin/python -m benchmarks.operator_scale
+
+Pod status and the heads are stood in for, in a process of their own, on both sides alike.
+"""
+
+import argparse
+import multiprocessing
+import os
+import re
+import statistics
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from raytide.config.document import Document
+from raytide.config.manifests.load import cluster_spec
+from raytide.kube import names
+from raytide.kube.api import Api
+from raytide.kube.login import Login
+from raytide.operator.main import CALLS_AT_ONCE
+from raytide.providers.kubernetes.objects import token_secret
+from tests import manifests
+from tests.kube import stand_in
+from tests.kube.process import Operator
+from tests.kube.space import Space, run
+from tests.waiting import wait_for
+
+WORKERS, QUIET_S = 3, 60
+WRITE = re.compile(
+    r'^apiserver_request_total\{.*resource="(\w+)"'
+    r'.*verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*\} (\d+)',
+    re.M,
+)
+
+
+def cluster(number):
+    pod = manifests.template(pod=stand_in.POD)
+    return manifests.cluster(f"c{number}", manifests.group("a", WORKERS, pod=pod), head=pod)
+
+
+def play_the_kubelet(namespace, pods, ready):
+    ray = stand_in.StandIn(Api(Login.find()), namespace)
+    ready.set()
+    while True:
+        pods.value = len(ray.created)
+        time.sleep(0.02)
+
+
+def timed(space, create, count):
+    context = multiprocessing.get_context("spawn")
+    pods, ready = context.Value("i"), context.Event()
+    kubelet = context.Process(target=play_the_kubelet, args=(space.name, pods, ready), daemon=True)
+    kubelet.start()
+    ready.wait()
+    began = time.monotonic()
+    with ThreadPoolExecutor(CALLS_AT_ONCE) as pool:
+        list(pool.map(create, range(count)))
+    wait_for(lambda: pods.value >= count * (WORKERS + 1), 600)
+    return time.monotonic() - began, kubelet
+
+
+def directly(count):
+    space, api = Space(), Api(Login.find(), CALLS_AT_ONCE)
+    specs = [cluster_spec(Document("", cluster(number))) for number in range(count)]
+
+    def create(number):
+        spec, name = specs[number], f"c{number}"
+        api.create(names.SECRET.path(space.name), token_secret({"name": name}))
+        api.create(names.SERVICE.path(space.name), names.SERVICE.new(**spec.service))
+        for index, kind in enumerate(
+            [spec.config.head, *[spec.config.worker_types["a"]] * WORKERS]
+        ):
+            metadata = kind.node_config["metadata"] | {"name": f"{name}-{index}"}
+            api.create(
+                names.POD.path(space.name), names.POD.new(metadata, spec=kind.node_config["spec"])
+            )
+
+    seconds, kubelet = timed(space, create, count)
+    kubelet.kill()
+    return seconds
+
+
+def writes():
+    found = Counter()
+    for resource, count in WRITE.findall(run("kubectl", "get", "--raw", "/metrics")):
+        found[resource] += int(count)
+    return found
+
+
+def by_the_operator(count, directory, settle):
+    space, api = Space(), Api(Login.find(), CALLS_AT_ONCE)
+    operator = Operator(space, directory, relayed=False)
+    operator.start()
+    wait_for(lambda: "Leading" in operator.log.read_text())
+    time.sleep(2)  # for its watches to begin
+    path, process = names.RAY_CLUSTER.path(space.name), psutil.Process(operator.process.pid)
+    cpu_before = sum(process.cpu_times()[:2])
+    seconds, kubelet = timed(space, lambda number: api.create(path, cluster(number)), count)
+    print(f"  the operator used {sum(process.cpu_times()[:2]) - cpu_before:.1f} s of CPU")
+    if settle:
+        states = lambda: Counter(c.get("status", {}).get("state") for c in api.items(path))  # noqa: E731
+        wait_for(lambda: states()["ready"] == count, 600, states, pause_s=2)
+        for _ in range(10):  # until the events that were queued have been posted
+            before, cpu_before = writes(), sum(process.cpu_times()[:2])
+            time.sleep(QUIET_S)
+            if not (written := writes() - before)["events"]:
+                break
+        cpu = (sum(process.cpu_times()[:2]) - cpu_before) / QUIET_S
+        peak_kb = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
+        print(f"  settled, for {QUIET_S} s: {cpu:.0%} of a core; peak {int(peak_kb) / 1000:.0f} MB")
+        print(f"  writes by anyone in that time: {dict(written)}")
+    operator.stop()
+    kubelet.kill()
+    return seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--clusters", type=int, default=300)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--no-settle", action="store_true")
+    options = parser.parse_args()
+    os.environ["KUBECONFIG"] = os.environ["RAYTIDE_TEST_KUBECONFIG"]
+    ratios = []
+    for left in reversed(range(options.runs)):
+        direct = directly(options.clusters)
+        with tempfile.TemporaryDirectory() as directory:
+            ours = by_the_operator(
+                options.clusters, Path(directory), not (left or options.no_settle)
+            )
+        ratios.append(ours / direct)
+        print(
+            f"directly {direct:.1f} s, by the operator {ours:.1f} s: {ratios[-1]:.2f} times",
+            flush=True,
+        )
+    print(f"median: {statistics.median(ratios):.2f} times")
+
+
+if __name__ == "__main__":
+    main()
