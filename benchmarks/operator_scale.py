@@ -23,7 +23,6 @@ from raytide.config.manifests.load import cluster_spec
 from raytide.kube import names
 from raytide.kube.api import Api
 from raytide.kube.login import Login
-from raytide.operator.main import CALLS_AT_ONCE
 from raytide.providers.kubernetes.objects import token_secret
 from tests import manifests
 from tests.kube import stand_in
@@ -31,7 +30,7 @@ from tests.kube.process import Operator
 from tests.kube.space import Space, run
 from tests.waiting import wait_for
 
-WORKERS, QUIET_S = 3, 60
+WORKERS, QUIET_S, CALLS_AT_ONCE = 3, 60, 24
 WRITE = re.compile(
     r'^apiserver_request_total\{.*resource="(\w+)"'
     r'.*verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*\} (\d+)',

@@ -167,6 +167,12 @@ def test_a_quota_refusal_shows_and_the_cluster_is_not_ready(space):
     second = space.add(cluster("second"))
     second.wait(lambda: second.condition("ReplicaFailure").get("reason") == "FailedCreateHeadPod")
     space.kubectl("delete", "quota", "few")
+    space.kubectl("create", "quota", "none", "--hard=configmaps=0")
+    space.wait(lambda: '"used"' in space.kubectl("get", "quota", "none", "-o", "json"))
+    third = space.add(cluster("third", group("a", 1)))
+    third.wait(lambda: "exceeded quota: none" in third.status.get("reason", ""))
+    space.kubectl("delete", "quota", "none")
+    third.wait_until_ready(1)
 
 
 def test_edits_roll_idle_workers_and_spare_busy_ones_and_the_head(space, ray):
@@ -300,6 +306,38 @@ def test_a_legacy_cluster_is_recovered_restarted_and_deleted_while_the_operator_
     assert old.pods("head")
     operator.start()
     old.delete()
+
+
+def test_the_old_operators_pods_and_finalizer_are_taken_over_once_the_spec_is_valid(space):
+    body = manifests.legacy(
+        "heir", template(), headStartRayCommands=["ray start --redis-password=1"]
+    )
+    body["metadata"]["finalizers"] = ["kopf.zalando.org/KopfFinalizerMarker"]
+    heir = space.add(body)
+    heir.wait(lambda: heir.status.get("phase") == "Error")
+    labels = {"ray-cluster-name": "heir", "ray-node-type": "head", "ray-user-node-type": "head"}
+    marks = {"labels": labels, "annotations": {names.PORTS: "9" * 5000}}
+    metadata = names.Owner.of(heir.kind, heir.body).metadata("first-head", marks)
+    space.api.create(names.POD.path(space.name), names.POD.new(metadata, spec=template()["spec"]))
+    heir.edit(lambda spec: spec.update(headStartRayCommands=[]))
+    heir.wait_until_ready()
+    assert [pod["metadata"]["name"] for pod in space.items(names.POD)] == ["first-head"]
+    heir.delete()
+    assert space.items(names.POD) == []
+
+
+def test_a_job_that_was_begun_elsewhere_is_never_run_and_can_be_deleted(space, operator):
+    body = manifests.resource(
+        "RayJob", "theirs", {"entrypoint": "x", "rayClusterSpec": manifests.spec()}
+    )
+    body["metadata"]["finalizers"] = ["ray.io/rayjob-finalizer", "raytide.io/teardown"]
+    operator.stop()
+    job = space.add(body)
+    space.api.patch(f"{job.path}/status", {"status": {"jobDeploymentStatus": "Complete"}})
+    operator.start()
+    job.wait(lambda: job.events("LeftAlone"))
+    assert space.items(names.RAY_CLUSTER) == []
+    job.delete()
 
 
 def test_a_job_whose_head_dies_at_once_uses_up_its_retries(space):

@@ -6,6 +6,7 @@ import os
 import pytest
 from ruamel.yaml import YAML
 
+from raytide.config.document import parse_all
 from raytide.kube import lease, names
 from tests import manifests
 from tests.kube.space import Space, install, raytide, run
@@ -135,7 +136,7 @@ def sample(space, name):
             return {key: ours.get(key) or suit(item) for key, item in value.items()}
         return [suit(item) for item in value] if isinstance(value, list) else value
 
-    first, *others = (suit(found) for found in YAML(typ="safe").load_all(SAMPLES / name) if found)
+    first, *others = (suit(found.data) for found in parse_all((SAMPLES / name).read_bytes(), name))
     for other in others:
         space.kubectl("create", "-f", "-", given=json.dumps(other))
     return space.add(first)

@@ -40,13 +40,9 @@ class Api:
     ) -> None:
         self.login = login
         self._at_once, self._timeout_s, self._may_write = at_once, timeout_s, may_write
-        self._slots = threading.Semaphore(at_once)
-        self._waiting: set[int] = set()
+        # For each namespace, since a webhook that hangs in one must not hold up the others.
+        self._slots: dict[str, threading.Semaphore] = {}
         self._log_in()
-
-    @property
-    def calls_under_way(self) -> int:
-        return len(self._waiting)
 
     def get(self, path: str) -> Json | None:
         try:
@@ -108,13 +104,11 @@ class Api:
                     yield event
 
     def _call(self, method: str, path: str, body: Json | None = None) -> Json:
-        self._waiting.add(me := threading.get_ident())
-        try:
-            with self._slots, self._open(method, path, body, self._timeout_s) as reply:
-                result: Json = json.loads(reply.data)
-                return result
-        finally:
-            self._waiting.discard(me)
+        namespace = path.partition("/namespaces/")[2].partition("/")[0]
+        slots = self._slots.setdefault(namespace, threading.Semaphore(self._at_once))
+        with slots, self._open(method, path, body, self._timeout_s) as reply:
+            result: Json = json.loads(reply.data)
+            return result
 
     @contextmanager
     def _open(self, method: str, path: str, body: Json | None, timeout_s: float) -> Iterator[Any]:

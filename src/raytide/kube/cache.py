@@ -17,14 +17,17 @@ MAX_TOMBSTONES = 10_000
 
 
 class PodCache:
-    """`changed` is given the uid of each cluster with news, on the watch's thread."""
+    """`changed` is given the uid of each cluster with news, on the watch's thread.
+
+    It is also told if the news is only of a worker on its way.
+    """
 
     def __init__(
         self,
         api: Api,
         namespace: str | None,
         selector: str,
-        changed: Callable[[str], None] = lambda _: None,
+        changed: Callable[[str, bool], None] = lambda *_: None,
     ) -> None:
         self._api, self._path, self._selector = api, POD.path(namespace), selector
         self._changed = changed
@@ -94,7 +97,7 @@ class PodCache:
         self.trouble = ""
         self._tried.set()
         for cluster_uid in touched:
-            self._changed(cluster_uid)
+            self._changed(cluster_uid, False)
         return str(page["metadata"]["resourceVersion"])
 
     def _take(self, kind: str, body: Json) -> None:
@@ -111,7 +114,7 @@ class PodCache:
             else:
                 self._put(pod)
         if kind == "DELETED" or pod != before:
-            self._changed(pod.cluster_uid)
+            self._changed(pod.cluster_uid, not (pod.is_head or pod.ended or pod.deleted_at))
 
     def _put(self, pod: Pod) -> None:
         self._cluster_of[pod.uid] = pod.cluster_uid

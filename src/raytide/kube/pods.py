@@ -1,5 +1,6 @@
 """What matters of a pod. Thousands are kept, so the rest is dropped as each arrives."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -71,7 +72,10 @@ def read_pod(body: Json) -> Pod:
     running, crashed = own.get("state", {}).get("running"), own.get("lastState", {})
     snag, snag_text, snag_since = _snag(status, conditions, own)
     is_head = _role(labels) == "head"
-    ports = metadata.get("annotations", {}).get(PORTS, "").split(",")
+    # Anyone may write this, and the cache is everyone's.
+    ports = re.fullmatch(
+        r"([0-9]{1,5}),([0-9]{1,5})", metadata.get("annotations", {}).get(PORTS, "")
+    )
     deleted = metadata.get("deletionTimestamp")
     return Pod(
         name=metadata["name"],
@@ -92,7 +96,7 @@ def read_pod(body: Json) -> Pod:
         snag_text=snag_text[:400],
         snag_since=_moment(snag_since, created_at),
         auth=tuple(v for v in ray.get("env", ()) if is_head and v["name"] in AUTH_VARIABLES),
-        ports=tuple(int(port) for port in ports if port.isdecimal()),
+        ports=tuple(map(int, ports.groups())) if ports else (),
         has_autoscaler=is_head and any(c["name"] == "autoscaler" for c in spec["containers"][1:]),
     )
 

@@ -1,25 +1,26 @@
 """Keeps one RayCluster of either kind: its Service, its head, and the controller of its workers."""
 
+import math
 import time
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from raytide.config.manifests.spec import ClusterSpec
 from raytide.control.controller import Controller
-from raytide.kube.names import LEGACY_CLUSTER, POD, Json, Kind, stamp_of
-from raytide.kube.pods import Pod, read_pod
+from raytide.kube.names import LEGACY_CLUSTER, POD, Json, Kind
+from raytide.kube.pods import Pod
 from raytide.model.config import ClusterConfig
 from raytide.model.plan import Event, EventKind
-from raytide.model.provider import TAG_CLUSTER_NAME
 from raytide.model.snapshot import State
 from raytide.model.status import Status
 from raytide.model.tuning import Tuning
 from raytide.operator import head as heads
 from raytide.operator import takeover
-from raytide.operator.cluster_status import View, kuberay_status, legacy_status
+from raytide.operator.cluster_status import View
 from raytide.operator.head import HeadRecord, Sight
 from raytide.operator.keeper import Keeper
 from raytide.operator.link import HeadLink
+from raytide.operator.reporter import Reporter
 from raytide.operator.specs import Specs
 from raytide.providers.kubernetes import objects
 from raytide.providers.kubernetes.provider import KubernetesProvider, tuning_for
@@ -29,9 +30,6 @@ if TYPE_CHECKING:
     from raytide.operator.fleet import Fleet
 
 CHECK_SERVICE_EVERY_S = 120.0
-# What only reports is gathered for a moment. In a crowd, or if only its clocks ran, for longer.
-REPORT_AFTER_S, REPORT_BY_S = 0.5, 15.0
-ALARMING = (EventKind.FAILURE, EventKind.BUDGET, EventKind.SHUTDOWN)
 
 
 class ClusterKeeper(Keeper):
@@ -51,7 +49,7 @@ class ClusterKeeper(Keeper):
         self._is_new = not self.is_held and not body.get("status")  # so there is nothing to read
         self._secret: Json | None = None
         self._service: tuple[Json, float, str] | None = None  # as ensured, when, and its address
-        self._stale_since: float | None = None
+        self._reporter = Reporter(self)
 
     @property
     def dashboard_name(self) -> str:
@@ -67,64 +65,60 @@ class ClusterKeeper(Keeper):
     def reconcile(self) -> float | None:
         if self.is_elsewhere:
             return None
-        pods = [
-            p for p in self.fleet.pods.pods(self.owner.uid) if p.namespace == self.owner.namespace
-        ]
-        objection = (
-            ""
-            if self._is_legacy or takeover.is_waived(self.body)
-            else self._takeover.objection(pods)
-        )
+        pods = self._provider.pods()
+        is_free = self._is_legacy or takeover.is_waived(self.body)
+        objection = "" if is_free else self._takeover.objection(pods)
         self.warn_of("LeftToKubeRay", objection)
         if self.is_deleted:
-            self.pause()
-            keeps_pods = objection or "orphan" in self.body["metadata"].get("finalizers", ())
-            if keeps_pods or self._remove([pod for pod in pods if pod.has_owner]):
-                self.hold(False)
-            return 5.0 if self.is_held else None
+            return self._tear_down(pods, objection)
         if objection:
             self.pause()
             return 1.0
-        if (store := self._store) is None:
-            self._open()
-            return 0.0  # it may have found pods
+        store = self._store or self._open()
         self._specs.follow(self.body)
-        spec, wait_s, halt = self._specs.spec, self.fleet.poll_s * 2, ""
-        if spec and (unlabelled := takeover.strangers(pods)):
-            for pod in unlabelled:
-                takeover.adopt(self, pod, spec.config)
-            return 1.0  # until the watch shows them as ours
-        head = None
+        spec, wait_s, halt, head = self._specs.spec, self.fleet.poll_s * 2, "", None
         if spec:
-            self.hold(True)
-            store.note(spec=self._specs.last_good, lease=self.fleet.lease.path)
+            if self._adopt(spec, store, pods):
+                return 1.0  # until the watch shows them as ours
+            if not self.fleet.is_crowded():  # until it is held, Kubernetes collects its pods
+                self.hold()
+            store.note(
+                spec=self._specs.last_good, lease=self.fleet.lease.path, address=self._address()
+            )
             if halt := self._halt(spec, store):
                 self._stand_down(store, pods)
             else:
                 self._keep_service(spec)
                 head = self._keep_head(spec, store, pods)
                 wait_s = min(wait_s, self._control(spec, store, head, pods))
-        self._is_new, self._pods = False, pods
+        self._pods = pods
         return min(wait_s, self._report(store, head, halt))
 
-    def _open(self) -> None:
-        store = ConfigMapStore(self.api, self.owner, self._is_new)
-        notes, status = store.contents.notes, self.body.get("status") or {}
+    def _open(self) -> ConfigMapStore:
+        self._store = store = ConfigMapStore(self.api, self.owner, self._is_new)
+        notes, status, self._is_new = store.contents.notes, self.body.get("status") or {}, False
         self._specs = Specs(notes.get("spec"))
         self._record = HeadRecord(
             **notes.get("head", {"losses": status.get("autoscalerRetries", 0)})
         )
-        if self._is_legacy and status and not notes:  # the old operator's pods lack our label
-            self._specs.follow(self.body)
-            selector = f"{TAG_CLUSTER_NAME}={self.owner.name}"
-            for body in self.api.items(POD.path(self.owner.namespace), selector):
-                if (
-                    self._specs.spec
-                    and self.owner.owns(body)
-                    and takeover.strangers([read_pod(body)])
-                ):
-                    takeover.adopt(self, read_pod(body), self._specs.spec.config)
-        self._store = store
+        return store
+
+    def _adopt(self, spec: ClusterSpec, store: ConfigMapStore, pods: list[Pod]) -> bool:
+        """Returns whether there may be pods that `pods` does not show as ours."""
+        looks = self._is_legacy and not store.contents.notes.get("adopted")
+        if looks:
+            takeover.adopt_from_old_operator(self, spec.config)
+            store.note(adopted=True)
+        for pod in (unlabelled := takeover.strangers(pods)):
+            takeover.adopt(self, pod, spec.config)
+        return bool(unlabelled) or (looks and self._provider.pods() != pods)
+
+    def _tear_down(self, pods: list[Pod], objection: str) -> float | None:
+        self.pause()
+        keeps_pods = objection or "orphan" in self.body["metadata"].get("finalizers", ())
+        if keeps_pods or self._remove([pod for pod in pods if pod.has_owner]):
+            self.let_go(as_heir=not objection)
+        return 5.0 if self.is_held or objection else None
 
     def _halt(self, spec: ClusterSpec, store: ConfigMapStore) -> str:
         """A policy's teardown lasts until the resource is edited."""
@@ -163,7 +157,8 @@ class ClusterKeeper(Keeper):
         is_current = known and known[0] == spec.service and now - known[1] < CHECK_SERVICE_EVERY_S
         if not is_current and self.is_due("service"):
             with self.attempt("service"):
-                found = objects.ensure_service(self.api, self.owner, spec.service, self._is_new)
+                is_new = known is None and not self.body.get("status")
+                found = objects.ensure_service(self.api, self.owner, spec.service, is_new)
                 self._service = (spec.service, now, found["spec"].get("clusterIP", ""))
 
     def _keep_head(self, spec: ClusterSpec, store: ConfigMapStore, pods: list[Pod]) -> Pod | None:
@@ -217,10 +212,10 @@ class ClusterKeeper(Keeper):
         self, spec: ClusterSpec, store: ConfigMapStore, head: Pod | None, pods: list[Pod]
     ) -> float:
         if not (self._controller or self.link.dashboard or store.load().claims):
-            return REPORT_BY_S  # there is nothing to control yet
+            return math.inf  # there is nothing to control yet
         # An adopted head may still run KubeRay's autoscaler, which speaks through `replicas`.
         follows = not spec.autoscaling or bool(head and head.has_autoscaler)
-        config, self.link.follows = (spec.fixed if follows else None) or spec.config, follows
+        config, self.link.follows = spec.fixed() if follows and spec.fixed else spec.config, follows
         tuning = tuning_for(config.provider_settings, self._provider, self.fleet.poll_s)
         if self._controller is None:
             self._controller = Controller(
@@ -260,42 +255,10 @@ class ClusterKeeper(Keeper):
         if view.is_ready and not self._record.provisioned:
             self._set_record(store, replace(self._record, provisioned=True))
             self.view = view = replace(view, record=self._record)
-        for event in store.take_fresh_events():
-            self.fleet.events.post(
-                self.owner, event.kind.title(), event.message, event.kind in ALARMING
-            )
-        self.warn_of("InvalidSpec", " ".join(view.refusals))
-        self.warn_of("FieldsIgnored", " ".join(view.spec.ignored) if view.spec else "")
-        self.warn_of("Adjusted", " ".join(view.spec.config.warnings) if view.spec else "")
-        is_unsure = answers is None or (
-            answers and not (self._controller and self._controller.has_looked)
-        )
-        if is_unsure or not self._specs.is_of(body):
-            return REPORT_AFTER_S  # after a restart, the last status stands until we know better
-        store.note(
-            problems=view.own_problems, halt=halt, ready=view.is_ready, address=self._address()
-        )
-        status = legacy_status(view) if self._is_legacy else kuberay_status(view, body, time.time())
-        if (
-            self._is_legacy
-            and (body.get("status") or {}).get("autoscalerRetries", 0) > view.record.losses
-        ):
-            del status["autoscalerRetries"]  # the user's order, which is yet to be carried out
-        differs = self.status_differs(status)
-        if not (differs or store.is_behind):
-            self._stale_since = None
-            return REPORT_BY_S
-        self._stale_since = self._stale_since or time.monotonic()
-        is_urgent = (differs or store.lacks_news) and not self.fleet.is_crowded()
-        if time.monotonic() - self._stale_since < (REPORT_AFTER_S if is_urgent else REPORT_BY_S):
-            return REPORT_AFTER_S * 2
-        self._stale_since = None
-        store.sync()
-        if differs and self.is_due("status"):
-            with self.attempt("status"):
-                stamp = {} if self._is_legacy else {"lastUpdateTime": stamp_of(time.time())}
-                self.write_status(status, body, stamp)
-        return REPORT_BY_S
+        has_looked = self._controller is not None and self._controller.has_looked
+        if answers is None or (answers and not has_looked) or not self._specs.is_of(body):
+            return 1.0  # after a restart, the last status stands until we know better
+        return self._reporter.report(view, body, store)
 
     def _address(self) -> list[str]:
         if (spec := self._specs.spec) is None:

@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 
 from raytide.kube.api import Api
@@ -16,7 +17,7 @@ KUBERAY_OPERATOR = "app.kubernetes.io/component=kuberay-operator"
 KUBERAY_RESTART_S = 15.0
 # Heads are read as often as this allows in all, within the bounds.
 READS_PER_S, FASTEST_POLL_S, SLOWEST_POLL_S = 60, 0.25, 5.0
-CROWD = 4  # calls
+CROWD, CROWD_WITHIN_S = 100, 10.0  # changes of pods, or new resources
 
 
 class Fleet:
@@ -33,6 +34,7 @@ class Fleet:
         self._named: dict[tuple[Kind, str, str], Keeper] = {}
         self._lock = threading.Lock()
         self._kuberay_seen_at = -math.inf
+        self._news: deque[float] = deque(maxlen=CROWD)
         self.events = Events(api, self.is_crowded)
         self.pods = PodCache(api, namespace, f"{IS_RAY_NODE}=yes", self._wake)
         self._kuberay = PodCache(api, namespace, KUBERAY_OPERATOR)
@@ -44,15 +46,15 @@ class Fleet:
     @property
     def poll_s(self) -> float:
         """In steps, so that a new cluster seldom changes the others' tuning."""
-        steps = math.ceil(len(self._keepers) / READS_PER_S / FASTEST_POLL_S)
-        return min(max(steps, 1) * FASTEST_POLL_S, SLOWEST_POLL_S)
+        doublings = int(len(self._keepers) / READS_PER_S / FASTEST_POLL_S).bit_length()
+        return min(FASTEST_POLL_S * 2.0**doublings, SLOWEST_POLL_S)
 
     def is_crowded(self) -> bool:
         """Then pods come first, and what only reports on them waits."""
-        return self.api.calls_under_way >= CROWD
+        return len(self._news) == CROWD and time.monotonic() - self._news[0] < CROWD_WITHIN_S
 
     def sees_kuberay(self) -> bool:
-        if any(not pod.ended for pod in self._kuberay.pods()):
+        if any(pod.running_since for pod in self._kuberay.pods()):
             self._kuberay_seen_at = time.monotonic()
         return time.monotonic() - self._kuberay_seen_at < KUBERAY_RESTART_S
 
@@ -63,6 +65,7 @@ class Fleet:
             self.forget(namesake.owner.uid)
         with self._lock:
             if metadata["uid"] not in self._keepers:
+                self._news.append(time.monotonic())
                 keeper = self._makers[kind](self, kind, body)
                 self._keepers[metadata["uid"]] = self._named[key] = keeper
             keeper = self._keepers[metadata["uid"]]
@@ -78,6 +81,7 @@ class Fleet:
     def find(self, kind: Kind, namespace: str, name: str) -> Keeper | None:
         return self._named.get((kind, namespace, name))
 
-    def _wake(self, uid: str) -> None:
-        if keeper := self._keepers.get(uid):
+    def _wake(self, uid: str, can_wait: bool) -> None:
+        self._news.append(time.monotonic())
+        if (keeper := self._keepers.get(uid)) and not (can_wait and self.is_crowded()):
             keeper.wake()

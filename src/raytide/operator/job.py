@@ -1,5 +1,6 @@
 """Keeps one RayJob, on the same state machine as any other job."""
 
+import contextlib
 import time
 from hashlib import sha256
 from typing import TYPE_CHECKING
@@ -7,17 +8,19 @@ from typing import TYPE_CHECKING
 from raytide.config.document import Document
 from raytide.config.manifests.load import job_spec
 from raytide.config.manifests.rayjob import JobSpec
-from raytide.errors import ConfigError
+from raytide.errors import ConfigError, RaytideError
 from raytide.jobs.driver import Driver
-from raytide.kube.names import CLUSTER, RAY_CLUSTER, Json, Kind
+from raytide.kube.names import CLUSTER, RAY_CLUSTER, Json, Kind, stamp_of
 from raytide.model.job import Ending, Job, Step, Verdict
 from raytide.model.text import duration
 from raytide.operator import takeover
+from raytide.operator.cluster import ClusterKeeper
 from raytide.operator.job_backend import OnKubernetes, remove_cluster
 from raytide.operator.job_journal import Journal
 from raytide.operator.job_status import job_status, removals, without_a_job
 from raytide.operator.keeper import Keeper
 from raytide.operator.specs import essentials
+from raytide.raylink.jobs import JobsApi
 
 if TYPE_CHECKING:
     from raytide.operator.fleet import Fleet
@@ -30,7 +33,8 @@ LIVE_FIELDS = (
 )  # fmt: skip
 SUSPENDED = Verdict(Ending.STOPPED, "it was suspended")
 DELETED = Verdict(Ending.STOPPED, "its RayJob was deleted")
-NOT_OURS = "Another operator began this job, so Raytide leaves it alone. Create it again to run it."
+NOT_OURS = "This job was begun, and Raytide has no record of that. Create it again to run it."
+KUBERAY_QUIET_S = 30.0
 
 
 class JobKeeper(Keeper):
@@ -56,10 +60,9 @@ class JobKeeper(Keeper):
         journal = self._journal = self._journal or Journal(self, self._stop_order)
         job, spec = journal.job, self._read_spec(journal)
         if job is None and self.is_deleted:
-            self.hold(False)
-            return None
-        if job is None and not self.is_held and (objection := self._objection()):
-            self.warn_of("LeftToKubeRay", objection)
+            return self._let_go_of_unknown()
+        if objection := self._objection(journal):
+            self.warn_of("LeftAlone", objection)
             return None if objection == NOT_OURS else 5.0
         self.warn_of("InvalidSpec", self._invalid)
         self.warn_of("FieldsIgnored", " ".join(spec.ignored) if spec else "")
@@ -72,7 +75,7 @@ class JobKeeper(Keeper):
             self._publish(without_a_job(*waiting))
             return None
         if job is None:
-            self.hold(True)
+            self.hold()
             journal.save(job := self._new_job(spec, journal.run))
         if job.step is not Step.DONE:
             return self._drive(journal, job, spec)
@@ -99,15 +102,36 @@ class JobKeeper(Keeper):
             journal.begun_with = given
         return self._spec
 
-    def _objection(self) -> str:
-        deployment = (self.body.get("status") or {}).get("jobDeploymentStatus")
-        if deployment not in (None, "", "Suspended", "ValidationFailed"):
-            return NOT_OURS
-        return (
-            takeover.VISIBLE
-            if not takeover.is_waived(self.body) and self.fleet.sees_kuberay()
-            else ""
+    def _objection(self, journal: Journal) -> str:
+        """Nothing is begun that may have been run, or that KubeRay may be about to run."""
+        job, status = journal.job, self.body.get("status") or {}
+        has_begun = status.get("jobDeploymentStatus") not in (
+            None,
+            "",
+            "Suspended",
+            "ValidationFailed",
         )
+        if has_begun and not journal.exists:
+            return NOT_OURS
+        is_submitted = job and any(attempt.place.remote_id for attempt in job.attempts)
+        if is_submitted or self.is_deleted or takeover.is_waived(self.body):
+            return ""
+        since = stamp_of(job.created_at if job else time.time() - KUBERAY_QUIET_S)
+        is_visible = job is None and self.fleet.sees_kuberay()
+        return takeover.VISIBLE if is_visible or takeover.kuberay_wrote(self.body, since) else ""
+
+    def _let_go_of_unknown(self) -> float | None:
+        """Its record may have been collected first. A cluster of its own goes the same way."""
+        status, has_rival = self.body.get("status") or {}, self.fleet.sees_kuberay()
+        cluster = self.fleet.find(
+            RAY_CLUSTER, self.owner.namespace, status.get("rayClusterName", "")
+        )
+        is_running = status.get("jobDeploymentStatus") == "Running" and status.get("jobId")
+        if is_running and isinstance(cluster, ClusterKeeper) and (access := cluster.link.dashboard):
+            with contextlib.suppress(RaytideError):
+                JobsApi(access).stop(status["jobId"])
+        self.let_go(as_heir=not has_rival)
+        return 5.0 if has_rival else None
 
     def _new_job(self, spec: JobSpec, run: int) -> Job:
         fields = spec.fields
@@ -166,7 +190,7 @@ class JobKeeper(Keeper):
             if own and not orphans and not remove_cluster(self, own):
                 return 1.0
             if self.is_deleted:
-                self.hold(False)
+                self.let_go()
                 return None
             journal.begin_anew()
             return 0.0

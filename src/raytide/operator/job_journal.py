@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from raytide.jobs.entrypoint import OutputFilter
 from raytide.jobs.records import CODEC
+from raytide.kube.api import ApiError
 from raytide.kube.names import CONFIG_MAP, CREATED_BY, OURS, Json
 from raytide.model.job import Attempt, Job, Step, Verdict
 from raytide.operator.keeper import Keeper
@@ -23,7 +24,6 @@ class Tail:
     def __init__(self, keeper: Keeper, name: str, attempt: Attempt) -> None:
         self._keeper, self._name, self._lock = keeper, name, threading.Lock()
         stored = keeper.api.get(CONFIG_MAP.path(keeper.owner.namespace, name))
-        self._exists = stored is not None
         self._text = (stored or {}).get("data", {}).get("log", "").encode()
         offset = (stored or {"metadata": {}})["metadata"].get("annotations", {}).get(OFFSET, "")
         self.size = int(offset) if self._text and offset.isdecimal() else 0
@@ -57,11 +57,11 @@ class Tail:
         marks = {"labels": {CREATED_BY: "raytide"}, "annotations": {OFFSET: str(offset)}}
         body = CONFIG_MAP.new(owner.metadata(self._name, marks), data={"log": shown})
         self._stored_at = time.monotonic()
-        if self._exists:
-            api.replace(CONFIG_MAP.path(owner.namespace, self._name), body)
+        if api.get(path := CONFIG_MAP.path(owner.namespace, self._name)):
+            api.replace(path, body)
         else:
             api.create(CONFIG_MAP.path(owner.namespace), body)
-        self._exists, self._stored = True, text
+        self._stored = text
 
 
 class Journal:
@@ -71,6 +71,7 @@ class Journal:
         self._keeper, self.stop_order = keeper, stop_order
         self._record = Record(keeper.api, keeper.owner)
         fields: Json = self._record.read() or {}
+        self.exists = bool(fields)
         self.run: int = fields.get("run", 0)
         self.job: Job | None = CODEC.validate_python(fields["job"]) if fields.get("job") else None
         self.begun_with: Json | None = fields.get("begun_with")
@@ -78,10 +79,15 @@ class Journal:
 
     def save(self, job: Job) -> None:
         if job.step in (Step.RELEASING, Step.KEEPING):  # the log is safe before its cluster goes
-            self.store_log(is_final=True)
+            try:
+                self.store_log(is_final=True)
+            except ApiError as error:
+                if error.status not in (403, 413, 422):
+                    raise
+                self.note(f"warning: the log cannot be kept: {error}")  # and must not keep it up
         fields = {"run": self.run, "begun_with": self.begun_with}
         self._record.write(fields | {"job": CODEC.dump_python(job, mode="json")})
-        self.job = job
+        self.job, self.exists = job, True
 
     def begin_anew(self) -> None:
         self._record.write({"run": self.run + 1})

@@ -6,14 +6,14 @@ An event only wakes it. It reads how things are, and moves them toward the spec.
 import logging
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from raytide.control.calls import ThreadRunner, describe_error
-from raytide.errors import RaytideError
+from raytide.errors import ClusterError, RaytideError
 from raytide.kube.api import ApiError
-from raytide.kube.names import OURS, Json, Kind, Owner
+from raytide.kube.names import LEGACY_CLUSTER, OURS, RAY_CLUSTER, RAY_JOB, Json, Kind, Owner
 
 if TYPE_CHECKING:
     from raytide.operator.fleet import Fleet
@@ -21,6 +21,11 @@ if TYPE_CHECKING:
 log = logging.getLogger("raytide.operator")
 FINALIZER = f"{OURS}teardown"
 MULTIKUEUE = "kueue.x-k8s.io/multikueue"  # runs the resource on some other Kubernetes cluster
+INHERITED = {
+    RAY_CLUSTER: ("ray.io/gcs-ft-redis-cleanup-finalizer",),
+    RAY_JOB: ("ray.io/rayjob-finalizer",),
+    LEGACY_CLUSTER: ("kopf.zalando.org/KopfFinalizerMarker",),
+}
 FIRST_RETRY_S, MAX_RETRY_S = 0.5, 30.0
 
 
@@ -73,13 +78,20 @@ class Keeper:
     def is_elsewhere(self) -> bool:
         return bool((self.body.get("spec") or {}).get("managedBy") == MULTIKUEUE)
 
-    def hold(self, wanted: bool) -> None:
-        """Set or drop our finalizer. The version guards other people's."""
+    def hold(self) -> None:
+        if not self.is_held:
+            self._set_finalizers(lambda names: [*names, FINALIZER])
+
+    def let_go(self, as_heir: bool = True) -> None:
+        """As its heir, we also drop what the operator before us would have."""
+        done = (FINALIZER, *(INHERITED.get(self.owner.kind, ()) if as_heir else ()))
+        self._set_finalizers(lambda names: [name for name in names if name not in done])
+
+    def _set_finalizers(self, change: Callable[[list[str]], list[str]]) -> None:
         metadata = self.body["metadata"]
-        if self.is_held != wanted:
-            others = [name for name in metadata.get("finalizers", ()) if name != FINALIZER]
-            changes = {"finalizers": others + [FINALIZER] * wanted}
-            self.patch({"metadata": changes | {"resourceVersion": metadata["resourceVersion"]}})
+        if (names := change(old := metadata.get("finalizers", []))) != old:
+            version = metadata["resourceVersion"]  # which guards other people's
+            self.patch({"metadata": {"finalizers": names, "resourceVersion": version}})
 
     def patch(self, changes: Json, subresource: str = "") -> None:
         changes["metadata"] = changes.get("metadata", {}) | {"uid": self.owner.uid}
@@ -146,6 +158,16 @@ class Keeper:
             self._retries.pop(topic, None)
             self.troubles.pop(topic, None)
 
+    def _show_refusal(self, error: Exception) -> None:
+        """The usual report rests on the record, and that may be just what was refused."""
+        if isinstance(error, ApiError) and error.status in (403, 413, 422) and not self._gone:
+            text = f"The operator is held up: {error}"
+            self.warn_of("Refused", text)
+            status = {"reason" if self.owner.kind is RAY_CLUSTER else "message": text}
+            if self.status_differs(status):
+                with suppress(ClusterError):
+                    self.write_status(status, self.body)
+
     def _take(self, body: Json) -> None:
         with self._lock:  # a watch can bring a version that is older than our own write's
             versions = (int(b["metadata"]["resourceVersion"]) for b in (body, self.body))
@@ -162,8 +184,9 @@ class Keeper:
                 with self.attempt("operator"):
                     try:
                         wait_s = self.reconcile()
-                    except Exception:
+                    except Exception as error:
                         self.pause()
+                        self._show_refusal(error)
                         raise
             now = time.monotonic()
             waits = [at - now for at, _ in self._retries.values() if at > now]

@@ -1,5 +1,6 @@
 """The operator's process: wait for the Lease, then keep every resource while it is ours."""
 
+import gc
 import logging
 import secrets
 import socket
@@ -18,7 +19,8 @@ from raytide.operator.job import JobKeeper
 
 log = logging.getLogger("raytide.operator")
 KEEPERS = {RAY_CLUSTER: ClusterKeeper, LEGACY_CLUSTER: ClusterKeeper, RAY_JOB: JobKeeper}
-CALLS_AT_ONCE, LEASE_CALL_S = 24, 4.0
+# In a namespace. More only has the threads fight over the interpreter.
+CALLS_AT_ONCE, LEASE_CALL_S = 8, 4.0
 
 
 def operate(login: Login, namespace: str | None, host: str, port: int) -> None:
@@ -30,6 +32,7 @@ def operate(login: Login, namespace: str | None, host: str, port: int) -> None:
     log.info(
         "Waiting for the Lease in %s, to manage %s", login.namespace, namespace or "all namespaces"
     )
+    gc.freeze()  # or each full collection walks all that was imported
     watcher, trouble = None, ""
     try:
         while watcher is None or watcher.is_alive():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from raytide.config.manifests.annotations import PROBE
 from raytide.kube import names
 from raytide.kube.names import POD, Json, label_value, stamp_of
-from raytide.kube.pods import Pod
+from raytide.kube.pods import Pod, read_pod
 from raytide.model import provider as tags
 from raytide.model.config import ClusterConfig
 from raytide.operator.keeper import Keeper
@@ -30,7 +30,8 @@ class Takeover:
 
     def objection(self, pods: Sequence[Pod]) -> str:
         keeper, now = self._keeper, time.monotonic()
-        if keeper.fleet.sees_kuberay():
+        # Anyone may label a pod, so a cluster that is ours is given up only on its own evidence.
+        if not keeper.is_held and keeper.fleet.sees_kuberay():
             self._probed_at = None
             return VISIBLE
         if self._probed_at is not None:
@@ -79,10 +80,22 @@ def adopt(keeper: Keeper, pod: Pod, config: ClusterConfig) -> None:
 
 
 def _wrote_lately(body: Json) -> bool:
-    metadata = body["metadata"]
-    probed = (metadata.get("annotations") or {}).get(PROBE, "")
+    return kuberay_wrote(body, (body["metadata"].get("annotations") or {}).get(PROBE, ""))
+
+
+def kuberay_wrote(body: Json, since: str) -> bool:
     return any(
         "kuberay" in entry.get("manager", "") and entry.get("subresource") == "status"
-        for entry in metadata.get("managedFields", ())
-        if entry.get("time", "") >= probed  # stamps sort as their times do
+        for entry in body["metadata"].get("managedFields", ())
+        if entry.get("time", "") >= since  # stamps sort as their times do
     )
+
+
+def adopt_from_old_operator(keeper: Keeper, config: ClusterConfig) -> None:
+    """Its pods lack the label that our watch goes by."""
+    owner = keeper.owner
+    for body in keeper.api.items(
+        POD.path(owner.namespace), f"{tags.TAG_CLUSTER_NAME}={owner.name}"
+    ):
+        for pod in strangers([read_pod(body)]) if owner.owns(body) else ():
+            adopt(keeper, pod, config)

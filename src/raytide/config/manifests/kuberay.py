@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from raytide.config.document import Document, Location
@@ -9,7 +10,7 @@ from raytide.config.fields import MAX_COUNT, validate
 from raytide.config.manifests import templates
 from raytide.config.manifests.annotations import policy_in, price_in, settings_of
 from raytide.config.manifests.kuberay_schema import Group, RayClusterSpec, WorkerGroup
-from raytide.config.manifests.reading import ignoring, leftovers, refusal, unsafe
+from raytide.config.manifests.reading import UnsafeError, ignoring, leftovers, refusal, unsafe
 from raytide.config.manifests.spec import ClusterSpec
 from raytide.config.manifests.start_params import work_out
 from raytide.config.manifests.templates import plain
@@ -21,6 +22,10 @@ from raytide.model.config import ClusterConfig, NodeType
 from raytide.model.policy import Portion
 from raytide.model.resources import amounts
 
+UNHONOURED_ANNOTATIONS = {
+    "ray.io/ft-enabled": "a head that is lost starts afresh",
+    "ray.io/enable-serve-service": "create a Service for Serve yourself",
+}
 OVERWRITE = "ray.io/overwrite-container-cmd"
 METRICS_PORT = 8080
 DEFAULT_PORTS = {"client": 10001, "dashboard": 8265, "gcs-server": 6379, "serve": 8000}
@@ -60,14 +65,17 @@ class _Reader:
         head = self._node_type(
             spec.head_group_spec, self._raw["headGroupSpec"], self._head_at, secret
         )
-        if str(self._annotations.get("ray.io/ft-enabled")).lower() == "true":
-            where = ["metadata", "annotations", "ray.io/ft-enabled"]
-            self._ignored.append(ignoring(document, where, "a head that is lost starts afresh"))
+        for key, why in UNHONOURED_ANNOTATIONS.items():
+            if str(self._annotations.get(key)).lower() == "true":
+                self._ignored.append(ignoring(document, ["metadata", "annotations", key], why))
+        if (spec.head_group_spec.head_service.spec.model_extra or {}).get("selector"):
+            where = [*self._head_at, "headService", "spec", "selector"]
+            self._ignored.append(ignoring(document, where, "it always selects the head"))
         groups, bad = self._groups(last_good)
-        scaled, fixed = (self._config(head, groups, fixed) for fixed in (False, True))
+        config = self._config(head, groups, fixed=not spec.enable_in_tree_autoscaling)
         return ClusterSpec(
-            config=scaled if spec.enable_in_tree_autoscaling else fixed,
-            fixed=fixed,
+            config=config,
+            fixed=cache(partial(self._config, head, groups, fixed=True)),
             service=self._service(),
             ports=self._ports,
             generated_secret="" if auth.secret_name or own_auth else secret,
@@ -92,6 +100,8 @@ class _Reader:
             seen.add(name)
             try:
                 groups.append(self._group(raw, at))
+            except UnsafeError:
+                raise
             except ConfigError as error:
                 bad[name] = str(error)
                 groups += [self._group(earlier[name], at)] if name in earlier else []

@@ -17,6 +17,7 @@ from raytide.kube.names import CLUSTER, Json
 from raytide.model.job import Limits
 
 NO_SUBMITTER = "the operator submits the job itself"
+NO_JOBS_API = {"include-dashboard": ("false",), "dashboard-host": ("localhost", "127.0.0.1")}
 # KubeRay would wait for ever. Nodes with GPUs can take long to come.
 DEFAULT_STARTUP_TIMEOUT_S = 3600
 Removal = Literal["DeleteCluster", "DeleteWorkers", "DeleteSelf", "DeleteNone"]
@@ -115,6 +116,11 @@ def read_rayjob(document: Document, name: str, raw: Any) -> JobSpec:
         for problem in cluster.bad_groups.values():  # the job would wait for them in vain
             raise ConfigError(problem)
         ignored += cluster.ignored
+        params = spec.ray_cluster_spec["headGroupSpec"].get("rayStartParams") or {}
+        for flag, values in NO_JOBS_API.items():
+            if str(params.get(flag)).strip("'\"").lower() in values:
+                where = ["spec", "rayClusterSpec", "headGroupSpec", "rayStartParams", flag]
+                raise refusal(document, where, "keeps the operator from submitting. Remove it.")
     if spec.ttl_seconds_after_finished and not rules:
         why = "it needs shutdownAfterJobFinishes"
         ignored.append(ignoring(document, ["spec", "ttlSecondsAfterFinished"], why))

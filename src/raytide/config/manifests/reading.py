@@ -132,9 +132,13 @@ def refusal(document: Document, location: Location, words: str) -> ConfigError:
     return document.error(location, f"{path(location)} {words}")
 
 
+class UnsafeError(ConfigError):
+    """It stops the whole cluster, even from within one group."""
+
+
 def unsafe(document: Document, location: Location) -> ConfigError:
     words = "is not supported, and to ignore it would weaken security. Remove it to go on."
-    return refusal(document, location, words)
+    return UnsafeError(str(refusal(document, location, words)))
 
 
 def ignoring(document: Document, location: Location, why: str) -> str:

@@ -1,6 +1,6 @@
 """What a RayCluster of either kind comes to."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from raytide.kube.names import Json
@@ -17,7 +17,7 @@ class ClusterSpec:
     generated_secret: str  # none if auth is off, or the user has a Secret of their own
     # What it was made from, with any bad group as it last was when it was good.
     source: Json
-    fixed: ClusterConfig | None = None  # the same, at the sizes that `replicas` gives
+    fixed: Callable[[], ClusterConfig] | None = None  # the same, at the sizes that `replicas` gives
     autoscaling: bool = True
     suspend: bool = False
     replaces_head: bool = True  # when the head's own part is edited

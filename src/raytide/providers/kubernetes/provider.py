@@ -1,5 +1,6 @@
 """Workers as pods, each named by its claim."""
 
+import builtins
 import itertools
 import threading
 import time
@@ -68,7 +69,7 @@ class KubernetesProvider:
                 self._indexes.pop(request.token, None)
 
     def _launch(self, request: LaunchRequest) -> Mapping[str, LaunchResult]:
-        pods = self._pods()
+        pods = self.pods()
         existing = {pod.name for pod in pods if pod.labels.get(TAG_UID) == self._uid}
         heads = [pod for pod in pods if pod.is_head and pod.ip and not pod.deleted_at]
         if not heads:
@@ -96,11 +97,11 @@ class KubernetesProvider:
 
     def list(self) -> Sequence[Machine]:
         now = time.time()
-        workers = sorted((pod for pod in self._pods() if not pod.is_head), key=lambda p: p.name)
+        workers = sorted((pod for pod in self.pods() if not pod.is_head), key=lambda p: p.name)
         return [self._machine(pod, now) for pod in workers]
 
     def terminate(self, machine_ids: Sequence[str]) -> None:
-        known = {pod.name: pod for pod in self._pods()}
+        known = {pod.name: pod for pod in self.pods()}
         for name in machine_ids:
             path = POD.path(self._namespace, name)
             with self._lock:
@@ -113,7 +114,7 @@ class KubernetesProvider:
             if pod and pod.cluster_uid == self._uid and not pod.is_head:
                 self._api.delete(path, pod.uid)
 
-    def _pods(self) -> Sequence[Pod]:
+    def pods(self) -> builtins.list[Pod]:
         # Anyone may put our label on a pod, but only in a namespace of their own.
         return [p for p in self._cache.pods(self._uid) if p.namespace == self._namespace]
 
@@ -136,7 +137,7 @@ class KubernetesProvider:
         kind, token = request.node_type.name, request.token
         with self._lock:
             taken = {batch: n for batch, (name, n) in self._indexes.items() if name == kind}
-            for labels in (pod.labels for pod in self._pods()):
+            for labels in (pod.labels for pod in self.pods()):
                 if labels.get(TAG_NODE_TYPE) == kind and labels.get(REPLICA_INDEX, "").isdecimal():
                     taken[labels.get(TAG_BATCH, "")] = int(labels[REPLICA_INDEX])
             free = next(n for n in itertools.count() if n not in taken.values())
