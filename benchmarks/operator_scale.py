@@ -30,7 +30,7 @@ from tests.kube.process import Operator
 from tests.kube.space import Space, run
 from tests.waiting import wait_for
 
-WORKERS, QUIET_S, CALLS_AT_ONCE = 3, 60, 24
+WORKERS, QUIET_S, CALLS_AT_ONCE = 3, 20, 24
 WRITE = re.compile(
     r'^apiserver_request_total\{.*resource="(\w+)"'
     r'.*verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*\} (\d+)',
@@ -92,6 +92,22 @@ def writes():
     return found
 
 
+def watch_at_rest(api, path, process):
+    def states():
+        return Counter(c.get("status", {}).get("state") for c in api.items(path))
+
+    wait_for(lambda: states().keys() == {"ready"}, 120, states, pause_s=2)
+    for window in range(1, 4):  # the first has the events that were queued
+        before, cpu_before = writes(), sum(process.cpu_times()[:2])
+        time.sleep(QUIET_S)
+        cpu = (sum(process.cpu_times()[:2]) - cpu_before) / QUIET_S
+        print(
+            f"  by {window * QUIET_S} s: {cpu:.0%} of a core; anyone wrote {dict(writes() - before)}"
+        )
+    peak_kb = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
+    print(f"  peak memory: {int(peak_kb) / 1000:.0f} MB")
+
+
 def by_the_operator(count, directory, settle):
     space, api = Space(), Api(Login.find(), CALLS_AT_ONCE)
     operator = Operator(space, directory, relayed=False)
@@ -103,17 +119,7 @@ def by_the_operator(count, directory, settle):
     seconds, kubelet = timed(space, lambda number: api.create(path, cluster(number)), count)
     print(f"  the operator used {sum(process.cpu_times()[:2]) - cpu_before:.1f} s of CPU")
     if settle:
-        states = lambda: Counter(c.get("status", {}).get("state") for c in api.items(path))  # noqa: E731
-        wait_for(lambda: states()["ready"] == count, 600, states, pause_s=2)
-        for _ in range(10):  # until the events that were queued have been posted
-            before, cpu_before = writes(), sum(process.cpu_times()[:2])
-            time.sleep(QUIET_S)
-            if not (written := writes() - before)["events"]:
-                break
-        cpu = (sum(process.cpu_times()[:2]) - cpu_before) / QUIET_S
-        peak_kb = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
-        print(f"  settled, for {QUIET_S} s: {cpu:.0%} of a core; peak {int(peak_kb) / 1000:.0f} MB")
-        print(f"  writes by anyone in that time: {dict(written)}")
+        watch_at_rest(api, path, process)
     operator.stop()
     kubelet.kill()
     return seconds
@@ -127,11 +133,11 @@ def main():
     options = parser.parse_args()
     os.environ["KUBECONFIG"] = os.environ["RAYTIDE_TEST_KUBECONFIG"]
     ratios = []
-    for left in reversed(range(options.runs)):
+    for run_number in range(options.runs):
         direct = directly(options.clusters)
         with tempfile.TemporaryDirectory() as directory:
             ours = by_the_operator(
-                options.clusters, Path(directory), not (left or options.no_settle)
+                options.clusters, Path(directory), run_number == 0 and not options.no_settle
             )
         ratios.append(ours / direct)
         print(

@@ -6,6 +6,7 @@ It runs the pods that ask for its scheduler. One gRPC server is every head, told
 import contextlib
 import re
 import secrets
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from raytide.providers.kubernetes.objects import token_of
 
 POD = {"schedulerName": "stand-in"}
 RUNNING, DEAD, IDLE = 1, 2, 3
+ADDRESS = socket.gethostbyname(socket.gethostname())  # Endpoints refuse a loopback one
 
 
 @dataclass
@@ -65,7 +67,7 @@ class StandIn(grpc.GenericRpcHandler):
         self.created, self.deleted = [], []
         self._pool = ThreadPoolExecutor(4)
         self._server = grpc.server(ThreadPoolExecutor(4), [self])
-        self._server.add_insecure_port("127.0.0.1:6379")
+        self._server.add_insecure_port(f"{ADDRESS}:6379")
         self._server.start()
         version = next(api.pages(self._path))["metadata"]["resourceVersion"]
         threading.Thread(target=self._watch, args=(version,), daemon=True).start()
@@ -106,7 +108,7 @@ class StandIn(grpc.GenericRpcHandler):
         }
         own |= {"ready": "running" in state, "restartCount": 0}
         own["state"] = dict.fromkeys(("running", "waiting", "terminated")) | state
-        address = {"podIP": "127.0.0.1", "podIPs": [{"ip": "127.0.0.1"}]}
+        address = {"podIP": ADDRESS, "podIPs": [{"ip": ADDRESS}]}
         status = {"phase": phase, "containerStatuses": [own], **address}
         with contextlib.suppress(ClusterError):  # it may be gone already
             self._api.patch(f"{self._path}/{pod['metadata']['name']}/status", {"status": status})
