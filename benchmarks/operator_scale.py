@@ -86,10 +86,13 @@ def directly(count):
 
 
 def writes():
+    """As the API server counts, less Endpoints and their events, which are Kubernetes' own."""
     found = Counter()
     for resource, count in WRITE.findall(run("kubectl", "get", "--raw", "/metrics")):
         found[resource] += int(count)
-    return found
+    ours = run("kubectl", "get", "events", "-A", "-o", "name", "--field-selector=source=raytide")
+    found["events"] = len(ours.split())
+    return Counter({name: count for name, count in found.items() if "endpoint" not in name})
 
 
 def watch_at_rest(api, path, process):
@@ -101,9 +104,8 @@ def watch_at_rest(api, path, process):
         before, cpu_before = writes(), sum(process.cpu_times()[:2])
         time.sleep(QUIET_S)
         cpu = (sum(process.cpu_times()[:2]) - cpu_before) / QUIET_S
-        print(
-            f"  by {window * QUIET_S} s: {cpu:.0%} of a core; anyone wrote {dict(writes() - before)}"
-        )
+        written = dict(writes() - before)
+        print(f"  by {window * QUIET_S} s: {cpu:.0%} of a core; written: {written}")
     peak_kb = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
     print(f"  peak memory: {int(peak_kb) / 1000:.0f} MB")
 
