@@ -308,6 +308,21 @@ def test_a_legacy_cluster_is_recovered_restarted_and_deleted_while_the_operator_
     old.delete()
 
 
+def test_a_kuberay_pod_in_sight_holds_back_only_new_resources(space, ray):
+    ours = space.add(cluster("ours", group("a")))
+    ours.wait_until_ready()
+    metadata = {"name": "kuberay", "labels": {"app.kubernetes.io/component": "kuberay-operator"}}
+    space.api.create(names.POD.path(space.name), names.POD.new(metadata, spec=template()["spec"]))
+    space.wait(lambda: space.get(names.POD, "kuberay")["status"]["phase"] == "Running")
+    ray.heads["ours"].floor = 1
+    ours.wait_until_ready(1)
+    new = space.add(cluster("new"))
+    new.wait(lambda: new.events("LeftToKubeRay"))
+    assert new.pods("head") == {}
+    space.kubectl("delete", "pod", "kuberay")
+    new.wait_until_ready()
+
+
 def test_the_old_operators_pods_and_finalizer_are_taken_over_once_the_spec_is_valid(space):
     body = manifests.legacy(
         "heir", template(), headStartRayCommands=["ray start --redis-password=1"]

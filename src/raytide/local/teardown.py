@@ -44,8 +44,7 @@ def dismantle(directory: ClusterDir, record: Record) -> Ledger:
         if record.head_pod:
             from raytide.local.head_pod import remove
 
-            processes.end(processes.running(directory.pid_file(SUPERVISOR)))  # or it brings it back
-            end_head(directory, record)
+            end_head(directory, record)  # the supervisor may have been restarting it
             remove(record)
     except RaytideError as error:
         raise ClusterError(
