@@ -11,6 +11,7 @@ from raytide.errors import ClusterError
 from raytide.kube import names
 from raytide.kube.api import Api
 from raytide.kube.login import Login
+from raytide.store.configmap import ConfigMapStore
 from tests import manifests
 from tests.kube import stand_in
 from tests.kube.process import Operator
@@ -82,7 +83,8 @@ def test_replicas_and_workers_to_delete_are_followed_and_nothing_else_is_written
 
     def versions():
         kinds = (names.RAY_CLUSTER, names.CONFIG_MAP, names.POD, names.SERVICE)
-        return {i["metadata"]["resourceVersion"] for kind in kinds for i in space.items(kind)}
+        stored = ConfigMapStore(space.api, names.Owner.of(ten.kind, ten.body)).contents
+        return stored, [item for kind in kinds for item in space.items(kind)]
 
     ten.wait(lambda: len(ten.seen()["nodes"]) == 7)
     after_some_looks(ten, ray.heads["ten"])

@@ -7,7 +7,7 @@ from pathlib import Path
 from raytide.cli import render
 from raytide.cli.terminal import plain
 from raytide.config.document import read_file
-from raytide.config.load import load_config, parse_config
+from raytide.config.load import at_home, load_config, parse_config
 from raytide.model.config import ClusterConfig, NodeType
 from raytide.model.resources import describe
 from raytide.model.text import duration, money, plural
@@ -52,12 +52,13 @@ def price_of(node_type: NodeType) -> str:
 def validate(file: Path, as_json: bool) -> None:
     from raytide.config.manifests.load import check, manifests_in
 
-    content = read_file(
-        file := file.expanduser() if file.parts[:1] == ("~",) else file
-    )  # once, since it may be a pipe
+    content = read_file(file := at_home(file))  # once, since it may be a pipe
     if (manifests := manifests_in(content, str(file))) is None:
         config = warned(parse_config(content, file))
-        render.show_json(_as_json(config)) if as_json else _show(config.name, config)
+        if as_json:
+            render.show_json(_as_json(config))
+        else:
+            _show(config.name, config)
         return
     checked = [(kind, *check(kind, document)) for kind, document in manifests]
     _warn(warning for *_, warnings in checked for warning in warnings)
@@ -68,9 +69,12 @@ def validate(file: Path, as_json: bool) -> None:
                 for kind, name, c, warnings in checked
             ]
         )
-    for kind, name, found, _ in () if as_json else checked:
-        subject = f"{kind.name} {name}"
-        _show(subject, found) if found else render.show(f"{subject} is valid.")
+        return
+    for kind, name, cluster, _ in checked:
+        if cluster:
+            _show(f"{kind.name} {name}", cluster)
+        else:
+            render.show(f"{kind.name} {name} is valid.")
 
 
 def _as_json(config: ClusterConfig) -> render.Json:

@@ -29,8 +29,8 @@ def operate(namespace: str | None, context: str | None, host: str, port: int) ->
     except (RaytideError, Interrupted) as ending:
         if isinstance(ending, UsageError):
             raise
-        print(f"raytide: {plain(str(ending))}" * isinstance(ending, RaytideError), file=sys.stderr)
-        sys.stderr.flush()
+        if isinstance(ending, RaytideError):
+            print(f"raytide: {plain(str(ending))}", file=sys.stderr, flush=True)
         # At once: Python would first wait for the threads of calls that are under way.
         os._exit(128 + ending.signal if isinstance(ending, Interrupted) else 1)
 
@@ -56,7 +56,10 @@ def job_status(resource: Resource, as_json: bool) -> None:
     from raytide.jobs.view import describe_job
 
     job = describe_job(CODEC.validate_python(resource.job_record()["job"]), time.time())
-    render.show_json(job) if as_json else render.show(render_jobs.page(job))
+    if as_json:
+        render.show_json(job)
+    else:
+        render.show(render_jobs.page(job))
 
 
 def job_logs(resource: Resource, follow: bool, attempt: int | None) -> None:

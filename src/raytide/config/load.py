@@ -24,8 +24,11 @@ BUILT_IN = ("process", "kubernetes")
 
 def load_config(path: str | os.PathLike[str]) -> ClusterConfig:
     """Read and check a cluster file, offline. Raises ConfigError."""
-    file = Path(os.path.expanduser(path))  # noqa: PTH111 - pathlib's raises on an unknown user
-    return parse_config(read_file(file), file)
+    return parse_config(read_file(file := at_home(path)), file)
+
+
+def at_home(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - pathlib's raises on an unknown user
 
 
 def parse_config(content: bytes, path: Path) -> ClusterConfig:

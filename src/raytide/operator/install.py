@@ -152,7 +152,6 @@ def _deployment(setup: Installation, metadata: Json) -> Json:
             "readOnlyRootFilesystem": True,
             "capabilities": {"drop": ["ALL"]},
         },
-        "volumeMounts": [{"name": "tmp", "mountPath": "/tmp"}],
     }
     apart = {"labelSelector": {"matchLabels": labels}, "topologyKey": "kubernetes.io/hostname"}
     pod = {
@@ -167,7 +166,6 @@ def _deployment(setup: Installation, metadata: Json) -> Json:
             apart | {"maxSkew": 1, "whenUnsatisfiable": "ScheduleAnyway"}
         ],
         "containers": [container],
-        "volumes": [{"name": "tmp", "emptyDir": {"sizeLimit": "64Mi"}}],
     }
     scraped = {"prometheus.io/scrape": "true", "prometheus.io/port": str(PORT)}
     template = {"metadata": {"labels": labels, "annotations": scraped}, "spec": pod}

@@ -34,6 +34,7 @@ LIVE_FIELDS = (
 SUSPENDED = Verdict(Ending.STOPPED, "it was suspended")
 DELETED = Verdict(Ending.STOPPED, "its RayJob was deleted")
 NOT_OURS = "This job was begun, and Raytide has no record of that. Create it again to run it."
+UNBEGUN = (None, "", "Suspended", "ValidationFailed")
 KUBERAY_QUIET_S = 30.0
 
 
@@ -105,12 +106,7 @@ class JobKeeper(Keeper):
     def _objection(self, journal: Journal) -> str:
         """Nothing is begun that may have been run, or that KubeRay may be about to run."""
         job, status = journal.job, self.body.get("status") or {}
-        has_begun = status.get("jobDeploymentStatus") not in (
-            None,
-            "",
-            "Suspended",
-            "ValidationFailed",
-        )
+        has_begun = status.get("jobDeploymentStatus") not in UNBEGUN
         if has_begun and not journal.exists:
             return NOT_OURS
         is_submitted = job and any(attempt.place.remote_id for attempt in job.attempts)

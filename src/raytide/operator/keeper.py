@@ -133,8 +133,9 @@ class Keeper:
 
     def warn_of(self, reason: str, message: str) -> None:
         """Once, for as long as it stays the same. A status that has it shows that it was said."""
-        if message != self._said.get(reason, "") and message not in _texts(self.body.get("status")):
-            self.tell(reason, message, warning=True) if message else None
+        is_new = message not in (self._said.get(reason), "")
+        if is_new and message not in _texts(self.body.get("status")):
+            self.tell(reason, message, warning=True)
         self._said[reason] = message
 
     def is_due(self, topic: str) -> bool:

@@ -10,6 +10,7 @@ from raytide.store.configmap import ConfigMapStore
 
 # News is gathered for a moment. If only the clocks in it ran, or in a crowd, for longer.
 NEWS_AFTER_S, CLOCKS_AFTER_S, CROWDED_AFTER_S = 0.5, 15.0, 30.0
+PRICE = "pricePerHour"
 ALARMING = (EventKind.FAILURE, EventKind.BUDGET, EventKind.SHUTDOWN)
 
 
@@ -50,7 +51,10 @@ class Reporter:
         """With what goes along with any change."""
         if self._keeper.owner.kind is not LEGACY_CLUSTER:
             now = time.time()
-            return kuberay_status(view, body, now), {"lastUpdateTime": stamp_of(now)}
+            status, along = kuberay_status(view, body, now), {"lastUpdateTime": stamp_of(now)}
+            if PRICE not in (body.get("status") or {}):  # KubeRay's CRD drops it
+                along[PRICE] = status.pop(PRICE)
+            return status, along
         status = legacy_status(view)
         if (body.get("status") or {}).get("autoscalerRetries", 0) > view.record.losses:
             del status["autoscalerRetries"]  # the user's order, which is yet to be carried out

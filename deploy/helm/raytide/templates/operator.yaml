@@ -206,13 +206,6 @@ spec:
           capabilities:
             drop:
             - ALL
-        volumeMounts:
-        - name: tmp
-          mountPath: /tmp
-      volumes:
-      - name: tmp
-        emptyDir:
-          sizeLimit: 64Mi
 {{ else }}
 apiVersion: v1
 kind: ServiceAccount
@@ -435,11 +428,4 @@ spec:
           capabilities:
             drop:
             - ALL
-        volumeMounts:
-        - name: tmp
-          mountPath: /tmp
-      volumes:
-      - name: tmp
-        emptyDir:
-          sizeLimit: 64Mi
 {{ end }}
