@@ -1,1 +1,1 @@
-"""Pages for people. Each is whole by itself: no script, and nothing fetched."""
+"""Pages for people: the dashboard, and the report of a simulation. None uses another host."""

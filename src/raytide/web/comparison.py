@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from raytide.model.resources import BYTE_RESOURCES
 from raytide.model.text import duration, money, plural
 from raytide.web import plots
 from raytide.web.plots import Line, Plot
+from raytide.web.templating import environment
 
 Json = dict[str, Any]
 SHOWN = 5
@@ -93,15 +92,8 @@ def _resources(result: Json) -> list[str]:
 
 
 def page(result: Json) -> str:
-    templates = Environment(
-        loader=PackageLoader("raytide.web"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters |= {"money": money, "duration": duration}
-    return templates.get_template("comparison.html").render(
+    template = environment().get_template("comparison.html")
+    return template.render(
         result=result,
         headline=headline(result),
         summary=summary(result),

@@ -33,7 +33,7 @@ def plot(
 ) -> Plot:
     """`at_least` lets several plots share a scale."""
     highest = max(at_least, *(max(line.values) for line in lines)) or 1.0
-    step = _round_step(highest / 4)
+    step = round_step(highest / 4)
     steps = math.ceil(highest / step - 1e-6)
 
     def x(share: float) -> float:
@@ -47,7 +47,7 @@ def plot(
         return f"M{x(0)} {y(0)}{stairs}" + f"V{y(0)}Z" * line.filled
 
     unit_s, unit = next(pair for pair in TIME_UNITS if span_s >= 3 * pair[0] or pair[0] == 1)
-    every = max(1, _round_step(span_s / unit_s / 7))
+    every = max(1, round_step(span_s / unit_s / 7))
     times = [k * every for k in range(int(span_s / unit_s / every) + 1)]
     return Plot(
         title,
@@ -57,6 +57,6 @@ def plot(
     )
 
 
-def _round_step(least: float) -> float:
+def round_step(least: float) -> float:
     power = 10.0 ** math.floor(math.log10(least))
     return next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least)

@@ -1,0 +1,72 @@
+"""A cluster's figures over time, kept compactly, and thinned to the width of a plot."""
+
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+Json = dict[str, Any]
+POINTS_KEPT = 100_000
+
+
+class Series:
+    """A value that holds from each of its times until the next. Before the first it is 0."""
+
+    def __init__(self) -> None:
+        self.times, self.values = array("d"), array("d")
+
+    def add(self, time: float, value: float) -> None:
+        if self.values and self.values[-1] == value:
+            return
+        self.append(time, value)
+
+    def append(self, time: float, value: float) -> None:
+        if len(self.times) >= POINTS_KEPT * 1.1:
+            del self.times[:-POINTS_KEPT], self.values[:-POINTS_KEPT]
+        self.times.append(time)
+        self.values.append(value)
+
+    def peaks(self, edges: Sequence[float]) -> list[float]:
+        """The highest value between each two edges, so that thinning hides no burst."""
+        found = []
+        for begin, end in pairwise(edges):
+            first = max(bisect_right(self.times, begin) - 1, 0)
+            found.append(max(self.values[first : bisect_left(self.times, end)], default=0.0))
+        return found
+
+
+class History:
+    def __init__(self) -> None:
+        self.changed_at = 0.0
+        self.price, self._cost = Series(), Series()
+        self.total: dict[str, Series] = {}
+        self.used: dict[str, Series] = {}
+        self._rate = Series()  # the price at each point of the cost
+
+    @property
+    def began_at(self) -> float | None:
+        return self._cost.times[0] if self._cost.times else None
+
+    def add(self, point: Json) -> None:
+        # A clock may be set back, and the searches need their order.
+        time = self.changed_at = max(point["time"], self.changed_at)
+        self.price.add(time, point["price_per_hour"])
+        self._cost.append(time, point["total_cost"])
+        self._rate.append(time, point["price_per_hour"])
+        present = {resource["name"]: resource for resource in point["resources"]}
+        for name in present.keys() - self.total.keys():
+            self.total[name], self.used[name] = Series(), Series()
+        for name in self.total:
+            resource = present.get(name, {"total": 0, "used": 0})
+            self.total[name].add(time, resource["total"])
+            self.used[name].add(time, resource["used"])
+
+    def cost_at(self, time: float) -> float:
+        """No point is stored while the price holds, yet the bill grows."""
+        index = bisect_right(self._cost.times, time) - 1
+        if index < 0:
+            return 0.0
+        hours = (time - self._cost.times[index]) / 3600
+        grown = self._cost.values[index] + self._rate.values[index] * hours
+        return min([grown, *self._cost.values[index + 1 : index + 2]])

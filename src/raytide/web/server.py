@@ -1,0 +1,125 @@
+"""Serves the dashboard on loopback, to whoever has its token."""
+
+import contextlib
+import errno
+import re
+import secrets
+import threading
+import time
+from collections.abc import Mapping
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.resources import files
+from urllib.parse import parse_qsl
+
+from raytide.errors import UsageError
+from raytide.web import dashboard
+from raytide.web.feed import Feed
+
+ADDRESS = "127.0.0.1"
+# Any other name may be a site that has pointed its DNS here. The port differs behind `ssh -L`.
+OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
+STATIC = {
+    "/dashboard.css": "text/css",
+    "/dashboard.js": "text/javascript",
+    "/icon.svg": "image/svg+xml",
+}
+HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; "
+    "frame-ancestors 'none'",
+    "Cache-Control": "no-store",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class Server(ThreadingHTTPServer):
+    def __init__(self, feed: Feed, port: int) -> None:
+        try:
+            super().__init__((ADDRESS, port), _Handler)
+        except (OSError, OverflowError) as error:
+            in_use = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
+            why = "is in use" if in_use else f"cannot be used ({error})"
+            raise UsageError(f"Port {port} {why}. Give another, or 0 for a free one.") from None
+        self.feed, self.token = feed, secrets.token_urlsafe(32)
+        # Browsers keep one set of cookies for all of a host's ports.
+        self.cookie = f"raytide-{self.server_port}"
+
+    @property
+    def url(self) -> str:
+        return f"http://{ADDRESS}:{self.server_port}/?token={self.token}"
+
+    def run(self) -> None:
+        stop = threading.Event()
+        threading.Thread(target=self.feed.follow, args=(stop,), daemon=True).start()
+        try:
+            self.serve_forever()
+        finally:
+            stop.set()
+
+    def admits(self, token: str) -> bool:
+        return secrets.compare_digest(token.encode(errors="replace"), self.token.encode())
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Server
+    timeout = 30
+
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):  # a tab was closed
+            super().handle()
+
+    def log_message(self, format: str, *args: object) -> None:
+        """Nothing is logged, as a request's line may hold the token."""
+
+    def do_GET(self) -> None:
+        path, _, text = self.path.partition("?")
+        query = dict(parse_qsl(text))
+        if not OWN_HOST.fullmatch(self.headers.get("Host", "")):
+            self._send(HTTPStatus.FORBIDDEN, f"This page is served only as {ADDRESS} or localhost.")
+        elif self.server.admits(query.get("token", "")):
+            # Lax, as a strict cookie is withheld when the link is clicked in a web terminal.
+            cookie = f"{self.server.cookie}={self.server.token}; Path=/; HttpOnly; SameSite=Lax"
+            onward = dashboard.Query(query).link({}).removesuffix("?")
+            self._send(HTTPStatus.SEE_OTHER, "", headers={"Set-Cookie": cookie, "Location": onward})
+        elif not self._has_cookie():
+            self._send(HTTPStatus.FORBIDDEN, "Open the address that `raytide dashboard` printed.")
+        elif path == "/":
+            with self.server.feed.seen() as seen:
+                page = dashboard.page(seen, query, time.time())
+            self._send(HTTPStatus.OK, page, "text/html")
+        elif path in STATIC:
+            content = (files("raytide.web") / "static" / path[1:]).read_text("utf-8")
+            self._send(HTTPStatus.OK, content, STATIC[path])
+        else:
+            self._send(HTTPStatus.NOT_FOUND, "There is no such page.")
+
+    def _refuse_change(self) -> None:
+        allow = {"Allow": "GET, HEAD"}
+        self._send(HTTPStatus.METHOD_NOT_ALLOWED, "This page changes nothing.", headers=allow)
+
+    do_HEAD = do_GET
+    do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = _refuse_change
+
+    def _has_cookie(self) -> bool:
+        # SimpleCookie gives up on the whole header if another local program has set an odd one.
+        pairs = (part.strip().partition("=") for part in self.headers.get("Cookie", "").split(";"))
+        return any(self.server.admits(v) for name, _, v in pairs if name == self.server.cookie)
+
+    def _send(
+        self,
+        status: HTTPStatus,
+        text: str,
+        kind: str = "text/plain",
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        body = text.encode(errors="replace")
+        self.send_response(status)
+        content = {"Content-Type": f"{kind}; charset=utf-8", "Content-Length": str(len(body))}
+        for name, value in {**HEADERS, **content, **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
