@@ -19,6 +19,8 @@ PAGE_SIZE = 500
 WATCH_S, WATCH_SLACK_S = (30, 45), 10
 MAX_MESSAGE_CHARS = 500
 
+Body = Json | list[Json] | None
+
 
 class ApiError(ClusterError):
     """The server answered, and refused."""
@@ -58,7 +60,8 @@ class Api:
     def replace(self, path: str, body: Json) -> Json:
         return self._call("PUT", path, body)
 
-    def patch(self, path: str, changes: Json) -> Json:
+    def patch(self, path: str, changes: Json | list[Json]) -> Json:
+        """A mapping is merged in. A list is a JSON Patch, which applies whole or not at all."""
         return self._call("PATCH", path, changes)
 
     def delete(self, path: str, uid: str) -> None:
@@ -103,7 +106,7 @@ class Api:
                         raise ApiError(event["object"].get("code", 500), event["object"])
                     yield event
 
-    def _call(self, method: str, path: str, body: Json | None = None) -> Json:
+    def _call(self, method: str, path: str, body: Body = None) -> Json:
         namespace = path.partition("/namespaces/")[2].partition("/")[0]
         slots = self._slots.setdefault(namespace, threading.Semaphore(self._at_once))
         with slots, self._open(method, path, body, self._timeout_s) as reply:
@@ -111,7 +114,7 @@ class Api:
             return result
 
     @contextmanager
-    def _open(self, method: str, path: str, body: Json | None, timeout_s: float) -> Iterator[Any]:
+    def _open(self, method: str, path: str, body: Body, timeout_s: float) -> Iterator[Any]:
         import urllib3
 
         if method != "GET" and not self._may_write():
@@ -135,8 +138,9 @@ class Api:
             cause = error.__cause__ or error.__context__ or error
             raise ClusterError(f"Kubernetes does not answer: {cause}") from None
 
-    def _send(self, method: str, path: str, body: Json | None, timeout: Any) -> Any:
-        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+    def _send(self, method: str, path: str, body: Body, timeout: Any) -> Any:
+        style = "json" if isinstance(body, list) else "merge"
+        kind = f"application/{style}-patch+json" if method == "PATCH" else "application/json"
         headers = {"content-type": kind, "accept": "application/json", "user-agent": "raytide"}
         if token := authorization(self._configuration):
             headers["authorization"] = token

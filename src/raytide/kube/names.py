@@ -16,6 +16,7 @@ CREATED_BY = "app.kubernetes.io/created-by"
 HEAD_GROUP = "headgroup"
 OURS = "raytide.io/"
 PORTS = f"{OURS}head-ports"  # those that the head was started with
+LEDGER = f"{OURS}ledger"  # what the cluster has cost, by its sidecar's count
 TOKEN_KEY = "auth_token"
 
 

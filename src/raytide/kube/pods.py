@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 from raytide.files import gist_of
 from raytide.kube.names import NODE_TYPE, PORTS, Json, seconds_of
-from raytide.model.provider import TAG_KIND, TAG_UID
+from raytide.model.provider import TAG_KIND, TAG_UID, Machine
 
 AUTH_VARIABLES = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN")
 HOPELESS = ("InvalidImageName", "ErrImageNeverPull")
@@ -17,6 +17,8 @@ DOUBTFUL = (
     "CrashLoopBackOff",
 )  # fmt: skip
 DOUBT_S = 60.0
+# Long enough for a node autoscaler to bring a node.
+UNSCHEDULABLE_TIMEOUT_S = 300.0
 
 
 class Snag(Enum):
@@ -60,6 +62,20 @@ class Pod:
     def cannot_start(self, now: float) -> bool:
         doubted = self.snag is Snag.DOUBTFUL and now - self.snag_since >= DOUBT_S
         return doubted or self.snag is Snag.HOPELESS
+
+
+def machine_of(pod: Pod, now: float, unschedulable_timeout_s: float) -> Machine:
+    waited = now - pod.snag_since >= unschedulable_timeout_s
+    sold_out = pod.snag is Snag.UNSCHEDULABLE and waited
+    return Machine(
+        pod.name,
+        pod.labels,
+        stopped=bool(pod.ended) or pod.cannot_start(now) or sold_out,
+        detail=pod.ended or pod.snag_text,
+        address="" if pod.shares_ip else pod.ip,
+        preempt_at=pod.deleted_at,  # an eviction is a notice
+        sold_out=sold_out,
+    )
 
 
 def read_pod(body: Json) -> Pod:

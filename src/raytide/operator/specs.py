@@ -1,7 +1,7 @@
 """Follows a resource's spec. One that is invalid changes nothing, even across a restart."""
 
 from raytide.config.document import Document
-from raytide.config.manifests.annotations import PROBE
+from raytide.config.manifests.annotations import NOT_SETTINGS
 from raytide.config.manifests.load import cluster_spec
 from raytide.config.manifests.spec import ClusterSpec
 from raytide.config.node_types import fingerprint
@@ -15,7 +15,7 @@ def essentials(body: Json) -> Json:
     annotations = {
         key: text
         for key, text in (metadata.get("annotations") or {}).items()
-        if key.lower().startswith((OURS, "ray.io/")) and key != PROBE
+        if key.lower().startswith((OURS, "ray.io/")) and key not in NOT_SETTINGS
     }
     return {
         "apiVersion": body["apiVersion"],

@@ -11,12 +11,13 @@ from raytide.config.fields import Number, Section, nearest, validate
 from raytide.config.manifests.reading import Template, refusal
 from raytide.config.policy import PolicySection, policy_of
 from raytide.errors import ConfigError
-from raytide.kube.names import OURS
+from raytide.kube.names import LEDGER, OURS
 from raytide.model.config import NodeType
 from raytide.model.policy import Policy
 
 PRICE = f"{OURS}price-per-hour"
 PROBE = f"{OURS}takeover-probe"  # the operator's own
+NOT_SETTINGS = (PROBE, LEDGER)
 Seconds = Annotated[Number, Field(gt=0)]
 S = TypeVar("S", bound=Section)
 
@@ -55,7 +56,7 @@ def price_in(document: Document, template: Template, location: Location) -> floa
 def _of_resource(document: Document) -> Mapping[str, Any]:
     given = document.data["metadata"].get("annotations") or {}
     names = [*PolicySection.model_fields, *Settings.model_fields]
-    _check_keys(document, ["metadata", "annotations"], given, [*map(_key, names), PROBE])
+    _check_keys(document, ["metadata", "annotations"], given, [*map(_key, names), *NOT_SETTINGS])
     return given
 
 

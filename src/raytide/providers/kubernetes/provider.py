@@ -13,7 +13,7 @@ from raytide.errors import ClusterError
 from raytide.kube.api import Api, ApiError
 from raytide.kube.cache import PodCache
 from raytide.kube.names import HOST_INDEX, POD, REPLICA_INDEX, REPLICA_NAME, Json, Owner, slug
-from raytide.kube.pods import Pod, Snag, read_pod
+from raytide.kube.pods import UNSCHEDULABLE_TIMEOUT_S, Pod, machine_of, read_pod
 from raytide.model.provider import (
     TAG_BATCH,
     TAG_NODE_TYPE,
@@ -26,8 +26,6 @@ from raytide.model.provider import (
 from raytide.model.tuning import Tuning
 from raytide.providers.kubernetes.objects import create_pod
 
-# Long enough for a node autoscaler to bring a node.
-UNSCHEDULABLE_TIMEOUT_S = 300.0
 MAX_TOMBSTONES = 10_000
 TUNING = Tuning(
     ray_poll_s=0.25,
@@ -98,7 +96,7 @@ class KubernetesProvider:
     def list(self) -> Sequence[Machine]:
         now = time.time()
         workers = sorted((pod for pod in self.pods() if not pod.is_head), key=lambda p: p.name)
-        return [self._machine(pod, now) for pod in workers]
+        return [machine_of(pod, now, self.unschedulable_timeout_s) for pod in workers]
 
     def terminate(self, machine_ids: Sequence[str]) -> None:
         known = {pod.name: pod for pod in self.pods()}
@@ -117,20 +115,6 @@ class KubernetesProvider:
     def pods(self) -> builtins.list[Pod]:
         # Anyone may put our label on a pod, but only in a namespace of their own.
         return [p for p in self._cache.pods(self._uid) if p.namespace == self._namespace]
-
-    def _machine(self, pod: Pod, now: float) -> Machine:
-        machine = Machine(
-            pod.name,
-            pod.labels,
-            stopped=bool(pod.ended) or pod.cannot_start(now),
-            detail=pod.ended or pod.snag_text,
-            address="" if pod.shares_ip else pod.ip,
-            preempt_at=pod.deleted_at,  # an eviction is a notice
-        )
-        waited = now - pod.snag_since >= self.unschedulable_timeout_s
-        if pod.snag is Snag.UNSCHEDULABLE and waited:
-            return replace(machine, stopped=True, sold_out=True)
-        return machine
 
     def _replica_labels(self, request: LaunchRequest) -> dict[str, str]:
         """A replica is launched in a call of its own, and takes the lowest index that is free."""
