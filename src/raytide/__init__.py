@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         Provider,
         ProviderContext,
     )
+    from raytide.monitor.api import Monitor
 
 __all__ = [
     "Cluster",
@@ -39,6 +40,7 @@ __all__ = [
     "LaunchRequest",
     "LaunchResult",
     "Machine",
+    "Monitor",
     "NodeType",
     "Outcome",
     "Provider",
@@ -58,6 +60,7 @@ def __getattr__(name: str) -> Any:
             "config.load",
             "local.cluster",
             "jobs.manager",
+            "monitor.api",
         ):
             if found := getattr(import_module(f"raytide.{module}"), name, None):
                 return found

@@ -18,7 +18,8 @@ from raytide.local.ports import choose_ports
 from raytide.model.ray import RayReport
 from raytide.providers.process import raystart
 from raytide.raylink.access import TLS_SETTINGS, Access
-from raytide.raylink.gcs import RIVAL_CHECK_S, RIVAL_SILENCE_S, GcsLink
+from raytide.raylink.gcs import GcsLink
+from raytide.raylink.presence import RIVAL_CHECK_S, RIVAL_SILENCE_S
 from tests.support import kind
 from tests.waiting import wait_for
 

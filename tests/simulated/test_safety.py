@@ -132,7 +132,8 @@ def test_workers_that_ray_launched_are_adopted_when_asked(snapshots):
     for tags in FOREIGN_TAGS:
         w.cloud.create(w.config.worker_types["cpu4"], {**tags, "ray-user-node-type": "cpu4"})
     w.run(40)
-    plan = decide(replace(snapshots[-1][0], adopt_by_name=True))
+    last = snapshots[-1][0]
+    plan = decide(replace(last, config=replace(last.config, adopts_by_name=True)))
     assert [(view.claim.machine_id, view.state) for view in plan.nodes] == [("i-2", "idle")]
 
 

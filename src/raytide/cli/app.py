@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from raytide.cli.job_commands import beginner, jobs
+from raytide.cli.monitor import kuberay_autoscaler, monitor
 from raytide.cli.options import AsJson, ClusterName, Command, Context, File, Namespace, Yes
 
 app = typer.Typer(
@@ -130,6 +131,22 @@ def events(
 
 
 @app.command()
+def dashboard(
+    cluster: ClusterName,
+    port: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65535, help="By default, a free one.")
+    ] = 0,
+    namespace: Namespace = None,
+    context: Context = None,
+) -> None:
+    """Serve a live page of a cluster's workers, demand and spend."""
+    from raytide.cli.dashboard import dashboard
+    from raytide.cli.finding import Named
+
+    dashboard(Named(cluster, namespace, context), port)
+
+
+@app.command()
 def validate(file: File, as_json: AsJson = False) -> None:
     """Check a cluster file, or RayCluster and RayJob manifests, offline."""
     from raytide.cli.offline import validate
@@ -201,6 +218,10 @@ def trace_(cluster: ClusterName, as_json: AsJson = False) -> None:
     from raytide.cli.trace import trace
 
     trace(cluster, as_json)
+
+
+app.command()(monitor)
+app.command()(kuberay_autoscaler)
 
 
 @app.command()

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Protocol
 from raytide.errors import ConfigError, UsageError
 from raytide.kube.names import LEGACY_CLUSTER, RAY_CLUSTER, RAY_JOB, Json, Kind
 from raytide.local.cluster import Cluster, locate
-from raytide.local.view import read_events
+from raytide.local.view import read_events, read_timeline
+from raytide.monitor.records import MonitorDir
 
 if TYPE_CHECKING:
     from raytide.operator.view import Resource
@@ -35,6 +36,8 @@ class Watched(Protocol):
     def events(self, after: int) -> tuple[list[tuple[int, Json]], bool]:
         """With whether there will be more."""
 
+    def timeline(self, after: int) -> list[tuple[int, Json]]: ...
+
 
 class _Local:
     def __init__(self, name_or_file: str) -> None:
@@ -48,9 +51,28 @@ class _Local:
         record = directory.read()
         return read_events(directory, after), record is not None and record.state != "down"
 
+    def timeline(self, after: int) -> list[tuple[int, Json]]:
+        return read_timeline(locate(self._cluster.name), after)
+
 
 def cluster(named: Named) -> Watched:
-    return resource(named, CLUSTERS) or _Local(named.text)
+    return resource(named, CLUSTERS) or monitored(named.text) or _Local(named.text)
+
+
+def monitored(name_or_file: str) -> MonitorDir | None:
+    """A cluster of our own comes first, unless it is older and down."""
+    own = locate(name_or_file)
+    record = own.read()
+    if record and record.state != "down":
+        return None
+    monitors = MonitorDir.all()
+    found = [
+        (directory.pid is not None, directory.name == own.name, index)
+        for index, directory in enumerate(monitors)
+        if directory.name in (own.name, f"{own.name}-dry-run")
+        if (seen := directory.recall()) and (not record or seen.created_at > record.created_at)
+    ]
+    return monitors[max(found)[2]] if found else None
 
 
 def resource(named: Named, kinds: tuple[Kind, ...]) -> "Resource | None":

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import typer
 
-from raytide.cli import render
+from raytide.cli import finding, render
 from raytide.cli.terminal import Progress, plain
+from raytide.errors import UsageError
 from raytide.local import home
 from raytide.local.cluster import Cluster, locate
 from raytide.model.text import plural
@@ -42,6 +43,11 @@ def up(file: Path, yes: bool) -> None:
 
 def down(name_or_file: str, yes: bool) -> None:
     directory = locate(name_or_file)
+    if (monitor := finding.monitored(name_or_file)) and (monitor.pid or not directory.read()):
+        raise UsageError(
+            f"{monitor.name} was not started by Raytide, only watched by `raytide monitor`. "
+            "Take it down the way that it was started."
+        )
     if directory.read() is None and Path(name_or_file).is_file():
         render.show(f"{directory.name} is not up.")
         return

@@ -12,6 +12,7 @@ from raytide.model.text import duration, money, plural
 
 Json = dict[str, Any]
 NODES_SHOWN = 40
+MODES = {"read_only": " (read-only)", "dry_run": " (dry run)"}
 KINDS = {
     "floor": " (request_resources)",
     "spare": " (spare capacity)",
@@ -72,10 +73,12 @@ def status_page(status: Json) -> str:
     controller = status["controller"]
     where = f"pid {controller['pid']}" if controller["pid"] else "in the operator"
     alive = where if controller["alive"] else "not running"
+    dashboard = f"dashboard {status['dashboard_url']}, " if status["dashboard_url"] else ""
+    state = status["state"] + MODES.get(status["mode"], "")
     blocks = [
-        f"{status['name']} is {status['state']}: {plural(len(status['nodes']), 'worker')}, "
+        f"{status['name']} is {state}: {plural(len(status['nodes']), 'worker')}, "
         f"{spend(status)}\n"
-        f"Ray {status['ray_address']}, dashboard {status['dashboard_url']}, controller {alive}"
+        f"Ray {status['ray_address']}, {dashboard}controller {alive}"
     ]
     if status["problems"]:
         blocks.append("\n".join(f"! {problem['message']}" for problem in status["problems"]))
@@ -104,7 +107,7 @@ def why_page(why: Json) -> str:
         alike.setdefault((node["type"], node["state"], detail), []).append(node)
     entries = []
     for (node_type, state, _), nodes in alike.items():
-        who = nodes[0]["id"] + (f" and {len(nodes) - 1:,} more" if len(nodes) > 1 else "")
+        who = _name(nodes[0]) + (f" and {len(nodes) - 1:,} more" if len(nodes) > 1 else "")
         price = money(sum(node["price_per_hour"] for node in nodes))
         entries.append(_entry(f"{who} ({node_type}, {state}, {price}/h)", nodes[0]))
     if entries:
@@ -114,6 +117,11 @@ def why_page(why: Json) -> str:
 
 def waiting_list(waiting: list[Json]) -> str:
     return "\n".join(_entry(request(one), one) for one in waiting)
+
+
+def _name(node: Json) -> str:
+    is_same = node["machine"] in (None, node["id"])
+    return str(node["id"]) if is_same else f"{node['id']} ({node['machine']})"
 
 
 def _entry(subject: str, reasoned: Json) -> str:
@@ -130,7 +138,7 @@ def _nodes(nodes: list[Json]) -> str:
         ("WORKER", "TYPE", "STATE", "AGE", "PRICE/H", "WHY"),
         [
             (
-                node["id"],
+                _name(node),
                 node["type"] + " (old)" * node["drifted"],
                 node["state"],
                 duration(now - node["created_at"]),

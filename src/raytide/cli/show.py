@@ -13,6 +13,7 @@ from raytide.local import home
 from raytide.local.cluster import Cluster
 from raytide.local.view import Json, describe_cluster
 from raytide.model.text import duration, money
+from raytide.monitor.records import MonitorDir
 
 WATCH_EVERY_S = 0.5
 
@@ -25,6 +26,7 @@ def list_clusters(as_json: bool) -> None:
                 found.append(describe_cluster(directory, record))
         except ClusterError as error:
             print(f"warning: {directory.name}: {plain(str(error))}", file=sys.stderr)
+    found += [monitor.status() for monitor in MonitorDir.all() if monitor.pid]
     if as_json:
         render.show_json(found)
     elif not found:

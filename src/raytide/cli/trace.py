@@ -3,6 +3,7 @@
 import sys
 
 from raytide.cli import render
+from raytide.cli.finding import monitored
 from raytide.cli.terminal import write_result
 from raytide.config.trace import row_of, write_trace
 from raytide.local.cluster import Cluster, locate
@@ -17,9 +18,8 @@ CAVEAT = (
 
 
 def trace(name_or_file: str, as_json: bool) -> None:
-    directory = locate(Cluster.find(name_or_file).name)
-    record = directory.read()
-    rows = trace_of(*read_history(directory, record)) if record else ()
+    directory = monitored(name_or_file) or locate(Cluster.find(name_or_file).name)
+    rows = trace_of(*read_history(directory))
     if as_json:
         render.show_json([row_of(row) for row in rows])
     else:

@@ -3,33 +3,36 @@
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 
 from raytide.control import reporting
 from raytide.control.calls import Call, Calls, Runner
 from raytide.control.observer import LIST, READ, Observer
+from raytide.control.passes import DRAIN, LAUNCH, REPORT, TERMINATE, Listener, Pass
 from raytide.control.recorder import Recorder
 from raytide.errors import ClusterError
 from raytide.lifecycle.decide import decide
+from raytide.lifecycle.watching import advise, watch
 from raytide.model.claims import Claim, Phase
 from raytide.model.config import ClusterConfig
+from raytide.model.history import Totals
 from raytide.model.plan import Event, EventKind, Plan
 from raytide.model.provider import LaunchRequest, LaunchResult, Outcome, Provider
 from raytide.model.ray import RayLink, RayReport
 from raytide.model.snapshot import Answers, InFlight, Memory, Snapshot, State
-from raytide.model.status import Status
+from raytide.model.status import Mode, Status
 from raytide.model.tuning import Tuning
 from raytide.planning.problem import Planner
 from raytide.planning.solve import solve
 from raytide.store import Store
 
-LAUNCH, DRAIN, TERMINATE, REPORT = "launch", "drain", "terminate", "report"
 MOVING = (Phase.LAUNCHING, Phase.STARTING, Phase.TERMINATING)
 MAX_ABANDONED_CALLS = 200
+DECIDERS = {Mode.SCALING: decide, Mode.READ_ONLY: watch, Mode.DRY_RUN: advise}
 
-log = logging.getLogger(__name__)
+Log = logging.Logger | logging.LoggerAdapter[logging.Logger]
 
 
 class Controller:
@@ -53,7 +56,11 @@ class Controller:
         clock: Callable[[], float] = time.time,
         planner: Planner = solve,
         seed: str = "",
+        mode: Mode = Mode.SCALING,
+        listeners: Sequence[Listener] = (),
+        log: Log | None = None,
     ) -> None:
+        self._mode, self._listeners, self._log = mode, listeners, log or logging.getLogger(__name__)
         self._uid, self._config, self._tuning = uid, config, tuning
         self._provider, self._link, self._store, self._clock = provider, link, store, clock
         self._calls = Calls(runner)
@@ -68,7 +75,7 @@ class Controller:
         self._events: list[Event] = []
         self._problems: dict[str, str] = {}
         self._reported: RayReport | None = None
-        self._writer = reporting.StatusWriter(config)
+        self._writer = reporting.StatusWriter(config, mode)
         self._recorder = Recorder()
         self._moving = self._cancelling = self._has_looked = False
         self.state = store.load()
@@ -89,7 +96,7 @@ class Controller:
 
     def configure(self, config: ClusterConfig, tuning: Tuning) -> None:
         self._config, self._tuning, self._decided_at = config, tuning, None
-        self._writer = reporting.StatusWriter(config)
+        self._writer = reporting.StatusWriter(config, self._mode)
 
     def expect_news(self, of_ray: bool = False) -> None:
         """Look at the machines, or at Ray too, without waiting for the next poll."""
@@ -123,7 +130,7 @@ class Controller:
             raise ClusterError("too many calls are hung; starting afresh to be rid of them")
         news = [self._take(call) for call in ended]
         if any(news) or not self._until_tick(now):
-            self._pass(now, _answers(ended))
+            self._pass(now, ended)
         with_drivers = self._config.policy.idle_cluster_timeout_s is not None
         wait_s = self._observer.poll(self._tuning, self._moving, with_drivers)
         return min(wait_s, self._until_tick(self._clock()))
@@ -137,13 +144,13 @@ class Controller:
         if call.kind in (READ, LIST):
             return self._observer.take(call) or (call.kind == READ and self._cancelling)
         if call.error and call.kind in (DRAIN, REPORT):  # the others show as events
-            log.warning("a %s failed: %s", call.kind, call.error)
+            self._log.warning("a %s failed: %s", call.kind, call.error)
         if call.kind == REPORT:
             self._reported = None if call.error else call.subject
             return False
         return True
 
-    def _pass(self, now: float, answers: Answers) -> None:
+    def _pass(self, now: float, ended: list[Call]) -> None:
         self._passes += 1
         snapshot = Snapshot(
             now=now,
@@ -153,7 +160,7 @@ class Controller:
             state=self.state,
             reading=self._observer.reading,
             listing=self._observer.listing,
-            answers=answers,
+            answers=_answers(ended),
             in_flight=InFlight(
                 frozenset(request.token for request in self._calls.subjects(LAUNCH)),
                 frozenset(self._calls.subjects(TERMINATE)),
@@ -161,7 +168,7 @@ class Controller:
             memory=self._memory,
             tuning=self._tuning,
         )
-        plan = decide(snapshot, self._planner)
+        plan = DECIDERS[self._mode](snapshot, self._planner)
         events = [*self._events, *plan.events]
         self._store.commit(plan.state, events)
         if plan.launches or plan.terminations or plan.drains or plan.cordons:
@@ -174,8 +181,10 @@ class Controller:
         self.torn_down = plan.state.teardown and snapshot.knows_all_machines and not plan.nodes
         self._act(plan, snapshot)
         for event in events:
-            log.info("%s %s", event.kind, event.message)
-        self._report(plan, snapshot)
+            self._log.info("%s %s", event.kind, event.message)
+        status = self._report(plan, snapshot)
+        for listener in self._listeners:
+            listener(Pass(snapshot, plan, status, ended, self._clock() - now))
 
     def _act(self, plan: Plan, snapshot: Snapshot) -> None:
         start, tuning, now = self._calls.start, self._tuning, snapshot.now
@@ -194,24 +203,28 @@ class Controller:
                 cordon = partial(self._link.cordon, ray.head_id, claim.node_id, *notice)
                 start(DRAIN, claim.id, cordon, now, tuning.ray_call_timeout_s)
 
-    def _report(self, plan: Plan, snapshot: Snapshot) -> None:
+    def _report(self, plan: Plan, snapshot: Snapshot) -> Status:
         ray = snapshot.fresh_ray
-        if self._link and ray and not ray.rival and not self._calls.subjects(REPORT):
-            report = reporting.ray_report(plan, self._config, ray.head_id)
+        is_silent = self._mode is Mode.DRY_RUN or self._calls.subjects(REPORT)
+        if self._link and ray and not ray.rival and not is_silent:
+            report = reporting.ray_report(plan, self._config, ray)
             if report != self._reported:
                 work = partial(self._link.report, report)
                 self._calls.start(
                     REPORT, report, work, snapshot.now, self._tuning.ray_call_timeout_s
                 )
-        if ray and (sample := self._recorder.sample(snapshot.now, ray)):
-            self._store.record(sample)
         problems = {topic: text for topic, text in self._problems.items() if text}
         ready = ray is not None and snapshot.fresh_listing is not None
         self._has_looked |= ready
-        status = self._writer.status(plan, ready, problems | self._observer.problems)
+        status = self._writer.status(plan, ray, ready, problems | self._observer.problems)
         if status != self.status:
             self._store.publish(status)
             self.status = status
+        ledger = plan.state.ledger.at(snapshot.now)
+        totals = Totals(status.capacity, status.used, ledger.price_per_hour, ledger.cost)
+        if ray and (sample := self._recorder.sample(snapshot.now, ray, totals)):
+            self._store.record(sample)
+        return status
 
 
 def _is_cancelled(claim: Claim) -> bool:

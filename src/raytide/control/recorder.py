@@ -1,12 +1,12 @@
 """Samples use and demand for the stored history. It notes nothing while nothing changes."""
 
 import math
-from functools import lru_cache
+from dataclasses import replace
 
 from raytide.model.demand import Demand, Shape, merged
-from raytide.model.history import Sample
+from raytide.model.history import Sample, Totals
 from raytide.model.ray import RayNode, RayState
-from raytide.model.resources import GROUP_RESOURCE, Amounts
+from raytide.model.resources import Amounts, portable
 
 # Samples are a second apart for up to this many nodes, and further apart in proportion.
 FULL_PACE_NODES = 50
@@ -19,13 +19,15 @@ class Recorder:
     def __init__(self) -> None:
         self._nodes: dict[str, tuple[RayNode, Amounts]] = {}
         self._waiting: dict[Shape, int] = {}
+        self._level = Totals()
         self._taken_at, self._taken = -math.inf, 0
 
-    def sample(self, now: float, ray: RayState) -> Sample | None:
+    def sample(self, now: float, ray: RayState, totals: Totals) -> Sample | None:
         if 0 <= now - self._taken_at < max(1.0, len(ray.nodes) / FULL_PACE_NODES):
             return None
         use, waiting = self._changes_in_use(ray), self._changes_in_demand(ray)
-        if self._taken and not use and not waiting:
+        before, self._level = self._level, replace(totals, cost=0.0)  # which follows from the price
+        if self._taken and not use and not waiting and before == self._level:
             return None
         if whole := self._taken % WHOLE_EVERY == 0:
             use = {node_id: used for node_id, (_, used) in self._nodes.items() if used}
@@ -36,6 +38,7 @@ class Recorder:
             whole=whole,
             use={node_id[-NODE_ID_CHARS:]: used for node_id, used in use.items()},
             waiting=tuple(Demand(shape, count) for shape, count in waiting.items()),
+            totals=totals,
         )
 
     def _changes_in_use(self, ray: RayState) -> dict[str, Amounts]:
@@ -43,7 +46,7 @@ class Recorder:
         for node in ray.nodes:
             seen = before.pop(node.id, None)
             if seen is None or seen[0] is not node:
-                used = _portable(node.used)
+                used = portable(node.used)
                 if used != (seen[1] if seen else ()):
                     changes[node.id] = used
                 seen = (node, used)
@@ -54,20 +57,9 @@ class Recorder:
         bundles = (bundle for group in ray.groups for bundle in group.layouts[0].bundles)
         before = self._waiting
         demands = (
-            Demand(Shape(_portable(d.shape.resources), d.shape.selectors), d.count)
+            Demand(Shape(portable(d.shape.resources), d.shape.selectors), d.count)
             for d in (*ray.demands, *bundles)
         )
         self._waiting = {d.shape: d.count for d in merged(demands) if d.shape.resources}
         now = dict.fromkeys(before, 0) | self._waiting
         return {shape: count for shape, count in now.items() if count != before.get(shape)}
-
-
-def _portable(resources: Amounts) -> Amounts:
-    """Those that a request could name on another cluster too."""
-    return tuple([pair for pair in resources if _is_portable(pair[0])])
-
-
-@lru_cache(maxsize=1024)
-def _is_portable(name: str) -> bool:
-    local = name.startswith("node:") or GROUP_RESOURCE.search(name)
-    return not local and name != "object_store_memory"

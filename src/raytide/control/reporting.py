@@ -1,5 +1,6 @@
 """A plan, as Ray and as people are told of it."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -7,18 +8,20 @@ from raytide.model.claims import PENDING
 from raytide.model.config import ClusterConfig
 from raytide.model.demand import Purpose
 from raytide.model.plan import NodeView, Plan
-from raytide.model.ray import RayReport
+from raytide.model.ray import RayNode, RayReport, RayState
 from raytide.model.reasons import Why
-from raytide.model.status import NodeLine, Status
+from raytide.model.resources import Amounts, portable
+from raytide.model.status import Mode, NodeLine, Status
 
 
-def ray_report(plan: Plan, config: ClusterConfig, head_id: str) -> RayReport:
+def ray_report(plan: Plan, config: ClusterConfig, ray: RayState) -> RayReport:
+    untyped = {node.id for node in ray.nodes if not node.node_type}
     workers = [
         t if t.max_workers <= config.max_workers else replace(t, max_workers=config.max_workers)
         for t in config.worker_types.values()
     ]
     return RayReport(
-        head_id=head_id,
+        head_id=ray.head_id,
         node_types=(replace(config.head, min_workers=1, max_workers=1), *workers),
         pending=tuple(view.claim for view in plan.nodes if view.claim.phase in PENDING),
         failures=tuple(plan.state.backoffs.items()),
@@ -30,17 +33,28 @@ def ray_report(plan: Plan, config: ClusterConfig, head_id: str) -> RayReport:
             and w.reason.code is Why.NO_TYPE_FITS
             and not w.demand.shape.where
         ),
+        joined=tuple(
+            (view.claim.node_id, view.claim.node_type)
+            for view in plan.nodes
+            if view.claim.node_id in untyped
+        ),
     )
 
 
 class StatusWriter:
     """Reuses the line of each worker whose view is unchanged, as nearly all are."""
 
-    def __init__(self, config: ClusterConfig) -> None:
-        self._config = config
+    def __init__(self, config: ClusterConfig, mode: Mode) -> None:
+        self._config, self._mode = config, mode
+        self._summed: tuple[RayNode, ...] = ()
+        self._sums: tuple[Amounts, Amounts] = ((), ())
         self._lines: dict[str, tuple[NodeView, NodeLine]] = {}
 
-    def status(self, plan: Plan, ready: bool, problems: Mapping[str, str]) -> Status:
+    def status(
+        self, plan: Plan, ray: RayState | None, ready: bool, problems: Mapping[str, str]
+    ) -> Status:
+        if ray and ray.nodes != self._summed:
+            self._summed, self._sums = ray.nodes, _capacity_and_use(ray)
         config, before, self._lines = self._config, self._lines, {}
         for view in plan.nodes:
             known = before.get(view.claim.id)
@@ -57,6 +71,9 @@ class StatusWriter:
             ),
             max_price_per_hour=config.policy.max_price_per_hour,
             max_total_cost=config.policy.max_total_cost,
+            mode=self._mode,
+            capacity=self._sums[0],
+            used=self._sums[1],
         )
 
     def _line(self, view: NodeView) -> tuple[NodeView, NodeLine]:
@@ -69,4 +86,17 @@ class StatusWriter:
             price_per_hour=claim.price_per_hour,
             created_at=claim.created_at,
             drifted=self._config.has_edited(claim.node_type, claim.fingerprint),
+            machine=view.machine,
         )
+
+
+def _capacity_and_use(ray: RayState) -> tuple[Amounts, Amounts]:
+    capacity, free = Counter[str](), Counter[str]()
+    for node in ray.nodes:
+        for name, amount in node.total:
+            capacity[name] += amount
+        for name, amount in node.free:
+            free[name] += amount
+    return portable(tuple(sorted(capacity.items()))), portable(
+        tuple(sorted((capacity - free).items()))
+    )

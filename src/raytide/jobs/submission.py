@@ -23,6 +23,7 @@ from raytide.local import home
 from raytide.local.cluster import Cluster, locate
 from raytide.model.config import ClusterConfig
 from raytide.model.job import Job, Limits
+from raytide.raylink.access import access_to
 
 MAX_RETRIES = 100
 
@@ -106,7 +107,7 @@ def _prepare(submission: Submission) -> tuple[Job, Request]:
         is_ours = False
         request = replace(request, runtime_env=runtime_env, upload_path=upload_path)
     elif address := targets.jobs_address(target):
-        targets.access_to(address, os.environ)
+        access_to(address, os.environ)
         is_ours = False
     else:
         is_ours = bool(Cluster.find(target).environment)  # which refuses one that is down

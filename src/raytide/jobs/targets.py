@@ -4,13 +4,11 @@ import importlib.util
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from raytide.errors import UsageError
 from raytide.jobs.request import is_remote
-from raytide.raylink.access import Access
 
 ANYSCALE = "anyscale://"
 ANYSCALE_IDS = ("project_id", "build_id", "compute_config_id")
@@ -77,19 +75,3 @@ def jobs_address(target: str) -> str | None:
     if not re.fullmatch(r"[!-~]+", target):
         raise UsageError("A Ray Jobs address may hold only ASCII, and no spaces.")
     return url._replace(fragment="").geturl().rstrip("/")
-
-
-def access_to(address: str, environment: Mapping[str, str]) -> Access:
-    """With the token that Ray's own client would send."""
-    token, named = environment.get("RAY_AUTH_TOKEN", ""), environment.get("RAY_AUTH_TOKEN_PATH")
-    file = Path(named or "~/.ray/auth_token").expanduser()
-    if environment.get("RAY_AUTH_MODE", "").lower() == "disabled":
-        token = ""
-    elif not token and (named or file.exists()):
-        try:
-            token = file.read_text("utf-8-sig", errors="replace")
-        except OSError as error:
-            raise UsageError(f"{file}: {error.strerror}. It should hold Ray's token.") from None
-    if not re.fullmatch(r"[!-~]*", token := token.strip()):
-        raise UsageError("Ray's token may hold only ASCII, and no spaces.")
-    return Access(address, token)

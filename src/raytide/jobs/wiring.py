@@ -14,6 +14,7 @@ from raytide.jobs.driver import Driver
 from raytide.jobs.records import JobDir
 from raytide.jobs.request import Request
 from raytide.model.job import Job, Step
+from raytide.raylink.access import access_to
 
 STOP_CHECK_S = 0.1
 
@@ -57,7 +58,7 @@ def backend_for(directory: JobDir, job: Job, request: Request | None) -> Backend
         from raytide.raylink.jobs import JobsApi
 
         options = {"runtime_env": request.runtime_env} if request else None
-        api = JobsApi(targets.access_to(address, os.environ))
+        api = JobsApi(access_to(address, os.environ))
         return AtAddress(api, job, options, directory.packages)
     from raytide.jobs.backends.local import Fresh, Lasting
 

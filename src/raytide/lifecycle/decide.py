@@ -60,6 +60,7 @@ def decide(snapshot: Snapshot, planner: Planner = solve) -> Plan:
 def _observe(draft: Draft) -> None:
     ray, listing = draft.snapshot.fresh_ray, draft.snapshot.fresh_listing
     machines = match_machines(draft, listing) if listing else {}
+    draft.names = {claim_id: machine.name for claim_id, machine in machines.items() if machine.name}
     if ray:
         match_nodes(draft, ray, machines)
     if listing:
@@ -79,7 +80,7 @@ def _plan(draft: Draft, scaling: Scaling) -> Plan:
         backoffs=draft.backoffs,
         trials=draft.trials,
         notices=draft.notices,
-        ledger=_bill(draft),
+        ledger=bill(draft),
         teardown=draft.teardown,
         teardown_reason=draft.teardown_reason,
     )
@@ -102,7 +103,7 @@ def _plan(draft: Draft, scaling: Scaling) -> Plan:
     )
 
 
-def _bill(draft: Draft) -> Ledger:
+def bill(draft: Draft) -> Ledger:
     head = draft.config.head
     use = {} if draft.teardown else {head.name: (1, head.price_per_hour)}
     for claim in draft.within(ALIVE):
@@ -119,13 +120,13 @@ def _unjudged(draft: Draft, claim: Claim) -> Reason:
 
 
 def _view(draft: Draft, claim: Claim) -> NodeView:
+    machine = draft.names.get(claim.id, claim.machine_id)
     if claim.phase is Phase.RUNNING:
         node = draft.nodes.get(claim.id)
         if node is None:
-            return NodeView(claim, "unknown", BLIND)
-        return NodeView(
-            claim, str(node.status), draft.kept.get(claim.id) or _unjudged(draft, claim)
-        )
+            return NodeView(claim, "unknown", BLIND, machine)
+        reason = draft.kept.get(claim.id) or _unjudged(draft, claim)
+        return NodeView(claim, str(node.status), reason, machine)
     leaving = claim.phase in (Phase.DRAINING, Phase.TERMINATING)
     reason = claim.reason if leaving else draft.kept.get(claim.id, claim.reason)
     batch = draft.batches.get(claim.batch) if claim.phase is Phase.LAUNCHING else None
@@ -135,4 +136,4 @@ def _view(draft: Draft, claim: Claim) -> NodeView:
         reason = replace(reason, text=f"{reason.text}; held up: {holdup}")
     elif claim.released and claim.attempts > 1:
         reason = replace(reason, text=f"{reason.text}; still listed after {claim.attempts} orders")
-    return NodeView(claim, claim.phase.value, reason)
+    return NodeView(claim, claim.phase.value, reason, machine)

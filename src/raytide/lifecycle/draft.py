@@ -36,6 +36,7 @@ class Draft:
         self.nodes: dict[str, RayNode] = {}  # by claim: its live Ray node
         self.kept: dict[str, Reason] = {}
         self.holdups: dict[str, str] = {}  # by claim: what keeps its machine from starting
+        self.names: dict[str, str] = {}  # by claim: its machine's, where that is not its id
         self.problems: dict[str, str] = {}
         self._events: dict[tuple[EventKind, str, str], list[str]] = {}
         self._announced: list[Event] = []

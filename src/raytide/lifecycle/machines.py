@@ -3,24 +3,23 @@
 from raytide.lifecycle.draft import Draft
 from raytide.model import provider as tags
 from raytide.model.claims import JOINED, Claim, Phase
+from raytide.model.config import ClusterConfig
 from raytide.model.plan import EventKind
 from raytide.model.provider import Machine
 from raytide.model.reasons import Reason, Why
-from raytide.model.snapshot import Listing, Snapshot
+from raytide.model.snapshot import Listing
 
 START_ADVICE = "See the worker's output for the cause."
 ROOM_ADVICE = "Add another type that fits, or wait."
 EVICTED = Reason(Why.EVICTED, "it was named for deletion")
 
 
-def is_ours(snapshot: Snapshot, machine: Machine) -> bool:
+def is_ours(config: ClusterConfig, uid: str, machine: Machine) -> bool:
     if machine.tags.get(tags.TAG_KIND) != "worker":
         return False
     if tags.TAG_UID in machine.tags:
-        return machine.tags[tags.TAG_UID] == snapshot.uid
-    return (
-        snapshot.adopt_by_name and machine.tags.get(tags.TAG_CLUSTER_NAME) == snapshot.config.name
-    )
+        return machine.tags[tags.TAG_UID] == uid
+    return config.adopts_by_name and machine.tags.get(tags.TAG_CLUSTER_NAME) == config.name
 
 
 def bind(draft: Draft, claim: Claim, machine_id: str) -> None:
@@ -41,7 +40,7 @@ def match_machines(draft: Draft, listing: Listing) -> dict[str, Machine]:
     by_machine = {claim.machine_id: claim for claim in draft.claims.values()}
     matched, strays, snapshot, ended = {}, [], draft.snapshot, Phase.ENDED
     for machine in listing.machines:
-        if not is_ours(snapshot, machine):
+        if not is_ours(snapshot.config, snapshot.uid, machine):
             continue
         if claim := by_machine.get(machine.id):
             matched[claim.id] = machine

@@ -11,6 +11,7 @@ from raytide.model.plan import EventKind
 from raytide.model.provider import Machine
 from raytide.model.ray import NodeStatus, RayNode, RayState
 from raytide.model.reasons import Why
+from raytide.model.resources import UNIT, amount_of
 from raytide.model.text import duration
 
 
@@ -28,13 +29,21 @@ def match_nodes(draft: Draft, ray: RayState, machines: dict[str, Machine]) -> No
     named = {node.instance_id: node for node in live.values() if node.instance_id}
     sharing = Counter(node.address for node in live.values())
     located = {n.address: n for n in live.values() if n.address and sharing[n.address] == 1}
+    if draft.config.provider_settings.get("use_node_id_as_ip"):
+        located = {_id_as_address(node): node for node in live.values()}
     for claim in unmatched:
-        address = machines[claim.id].address if claim.id in machines else ""
-        node = named.get(claim.id) or named.get(claim.machine_id)
+        machine = machines.get(claim.id)
+        address, name = (machine.address, machine.name) if machine else ("", "")
+        node = named.get(claim.id) or named.get(claim.machine_id) or named.get(name)
         if node is None and address in located and located[address].instance_id not in draft.claims:
             node = located[address]
         if node and live.pop(node.id, None):
             draft.nodes[claim.id] = node
+
+
+def _id_as_address(node: RayNode) -> str:
+    number = amount_of(node.total, "NODE_ID_AS_RESOURCE")
+    return str(number // UNIT) if number else node.id
 
 
 def follow_nodes(draft: Draft, ray: RayState, machines: dict[str, Machine]) -> None:
@@ -47,6 +56,8 @@ def follow_nodes(draft: Draft, ray: RayState, machines: dict[str, Machine]) -> N
         if node is None:
             if claim.phase in JOINED:
                 lose(draft, claim, "Ray no longer has this node")
+                if claim.phase is Phase.RUNNING and (wait_s := draft.tuning.rejoin_timeout_s):
+                    draft.update(claim, retry_at=draft.now + wait_s)
             elif claim.phase is Phase.STARTING and {claim.id, claim.machine_id} & dead:
                 lose(draft, claim, "its raylet died at once")
         elif claim.phase is Phase.STARTING:

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raytide.local.edits import Edits, head_drift
-from raytide.local.home import ClusterDir, Record
+from raytide.local.home import LOOPBACK, ClusterDir, Record
 from raytide.local.supervisor import CONTROLLER
 from raytide.model.plan import EventKind
 
 if TYPE_CHECKING:
+    from raytide.control.passes import Listener
     from raytide.local.wiring import Wiring
 
 CHORES_EVERY_S = 0.5
@@ -32,12 +33,19 @@ def control(directory: ClusterDir, record: Record) -> None:
     users_environment = dict(os.environ)
     # The planner's arrays are small, and a pool of threads would only cost memory and idle time.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    from raytide.control import metrics
+    from raytide.control.bulletin import Bulletin
+    from raytide.control.tally import Tally
     from raytide.local.wiring import Wiring
     from raytide.raylink.gcs import GcsLink
+    from raytide.raylink.presence import Card
 
-    edits = Edits(directory)
-    link = GcsLink(directory.access(record, record.ray_address))
-    wiring = Wiring(directory, record, edits.config, link, users_environment)
+    edits, tally = Edits(directory), Tally()
+    port, _ = metrics.serve(tally, "", record.name, LOOPBACK, 0)
+    card = Card(record.uid, f"{LOOPBACK}:{port}")
+    link = GcsLink(directory.access(record, record.ray_address), card=card)
+    listeners: list[Listener] = [tally, Bulletin(link.tell)]
+    wiring = Wiring(directory, record, edits.config, link, users_environment, listeners)
     wiring.controller.announce(EventKind.CONTROLLER, f"controller started (pid {os.getpid()})")
     wiring.controller.flag("head", head_drift(record, edits.config))
     gc.freeze()  # or each full collection walks all that was imported, for some 40 ms
@@ -47,7 +55,8 @@ def control(directory: ClusterDir, record: Record) -> None:
         if (current.uid, current.state) != (record.uid, "up"):
             return
         os.utime(directory.pid_file(CONTROLLER))
-        _follow_edits(edits, current, wiring)
+        if _follow_edits(edits, current, wiring):
+            tally.count("config_validation_exceptions")
         until = time.monotonic() + CHORES_EVERY_S
         while (left_s := until - time.monotonic()) > 0:
             wiring.turn(left_s)
@@ -63,7 +72,8 @@ def _begin_stopping(directory: ClusterDir, record: Record, reason: str) -> None:
             directory.write(replace(current, state="stopping", stop_reason=reason))
 
 
-def _follow_edits(edits: Edits, record: Record, wiring: "Wiring") -> None:
+def _follow_edits(edits: Edits, record: Record, wiring: "Wiring") -> bool:
+    """Returns whether one was refused."""
     config, error, controller = edits.config, edits.error, wiring.controller
     edits.check(record.source)
     if edits.config is not config:
@@ -75,6 +85,7 @@ def _follow_edits(edits: Edits, record: Record, wiring: "Wiring") -> None:
         problem = edits.error and f"Keeping the last good config: {edits.error}"
         controller.flag("config", problem)
         controller.announce(EventKind.CONFIG, problem or "the cluster file is good again")
+    return edits.error not in ("", error)
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """Follows the cluster file while the cluster runs. A bad edit changes nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,14 +48,14 @@ class Edits:
         self._seen: bytes | None = None
         self._judged: bytes | None = None
 
-    def check(self, source: str) -> None:
+    def check(self, source: str, read: Callable[[Path], bytes] = read_file) -> None:
         """Bring `config` and `error` up to date."""
         if self._directory.config.read_bytes() != self.config.content:  # `up` has replaced it
             self.config, self.error, self._judged = saved_config(self._directory), "", None
         if not source:
             return
         try:
-            content = read_file(Path(source))
+            content = read(Path(source))
         except ConfigError as error:
             self.error, self._judged = str(error), None
             return

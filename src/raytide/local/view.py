@@ -13,7 +13,7 @@ from raytide.model.history import Sample
 from raytide.model.ledger import Ledger
 from raytide.model.plan import Event, Waiting
 from raytide.model.reasons import Reason
-from raytide.model.resources import quantities
+from raytide.model.resources import Amounts, quantities
 from raytide.model.status import Status
 from raytide.processes import ProcessId, running
 from raytide.providers.process.raystart import has_started
@@ -36,13 +36,31 @@ def read_events(directory: ClusterDir, after: int) -> list[tuple[int, Json]]:
         return [(serial, describe_event(event)) for serial, event in store.events(after)]
 
 
-def read_history(directory: ClusterDir, record: Record) -> tuple[list[Sample], float]:
+def read_timeline(directory: ClusterDir, after: int) -> list[tuple[int, Json]]:
+    if not directory.store.exists():
+        return []
+    with closing(SqliteStore(directory.store)) as store:
+        return [
+            (
+                serial,
+                {
+                    "time": moment,
+                    "price_per_hour": totals.price_per_hour,
+                    "total_cost": totals.cost,
+                    "resources": describe_use(totals.capacity, totals.used),
+                },
+            )
+            for serial, moment, totals in store.totals(after)
+        ]
+
+
+def read_history(directory: ClusterDir) -> tuple[list[Sample], float]:
     """The samples, and the time up to which the last one holds."""
     if not directory.store.exists():
         return [], 0.0
     with closing(SqliteStore(directory.store)) as store:
         samples = store.history()
-        watched = record.state == "up" and running(directory.pid_file(CONTROLLER))
+        watched = running(directory.pid_file(CONTROLLER))
         # The ledger changes last when the teardown stops the bill.
         until = time.time() if watched else store.report()[1].as_of
         return samples, max([until, *(sample.time for sample in samples[-1:])])
@@ -84,6 +102,8 @@ def describe_cluster(directory: ClusterDir, record: Record) -> Json:
 
 def describe_scaling(status: Status, ledger: Ledger, problems: Mapping[str, str]) -> Json:
     return {
+        "mode": status.mode.value,
+        "resources": describe_use(status.capacity, status.used),
         "price_per_hour": round(ledger.price_per_hour, 6),
         "max_price_per_hour": status.max_price_per_hour,
         "max_total_cost": status.max_total_cost,
@@ -93,6 +113,7 @@ def describe_scaling(status: Status, ledger: Ledger, problems: Mapping[str, str]
             {
                 "id": node.id,
                 "type": node.node_type,
+                "machine": node.machine or None,
                 "state": node.state,
                 **describe_reason(node.reason),
                 "price_per_hour": node.price_per_hour,
@@ -104,6 +125,14 @@ def describe_scaling(status: Status, ledger: Ledger, problems: Mapping[str, str]
         "waiting": [describe_waiting(waiting) for waiting in status.waiting],
         "problems": [{"topic": topic, "message": text} for topic, text in problems.items()],
     }
+
+
+def describe_use(capacity: Amounts, used: Amounts) -> list[Json]:
+    taken = quantities(used)
+    return [
+        {"name": name, "total": total, "used": taken.get(name, 0)}
+        for name, total in quantities(capacity).items()
+    ]
 
 
 def describe_bill(ledger: Ledger) -> Json:

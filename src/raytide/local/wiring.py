@@ -1,10 +1,11 @@
 """Hands the controller this machine's provider, store and clock."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from raytide.control.calls import ThreadRunner
 from raytide.control.controller import Controller
+from raytide.control.passes import Listener
 from raytide.local.home import ClusterDir, Record, own_environment
 from raytide.model.config import ClusterConfig
 from raytide.model.provider import ProviderContext
@@ -23,6 +24,7 @@ class Wiring:
         config: ClusterConfig,
         link: RayLink | None,
         environment: Mapping[str, str],
+        listeners: Sequence[Listener] = (),
     ) -> None:
         context = ProviderContext(
             cluster_name=record.name,
@@ -48,6 +50,7 @@ class Wiring:
             store=self.store,
             runner=self._runner,
             resuming=directory.controlled.exists(),
+            listeners=listeners,
         )
         directory.controlled.touch(mode=0o600)
 

@@ -50,6 +50,8 @@ class ClusterConfig:
     upscaling_speed: float | None = None
     policy: Policy = field(default_factory=Policy)
     evicted: frozenset[str] = frozenset()  # machines that the user has ordered away
+    # Also own the workers that Ray's launcher started under this cluster's name.
+    adopts_by_name: bool = False
     source: str = field(default="", compare=False)  # the file's absolute path
     content: bytes = field(default=b"", compare=False, repr=False)  # the file as it was read
     warnings: tuple[str, ...] = field(default=(), compare=False)

@@ -48,6 +48,7 @@ class NodeView(NamedTuple):  # one for each worker in every pass, and a tuple is
     claim: Claim
     state: str  # the claim's phase, or for a running node what Ray says of it
     reason: Reason
+    machine: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -58,6 +58,7 @@ class Machine:
     address: str = ""  # only where it tells this machine from the others
     preempt_at: float | None = None  # when the cloud has said that it will take the machine back
     sold_out: bool = False  # it stopped because there was no room for it after all
+    name: str = ""  # what Ray and people know it by, if that is not its id
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,6 +30,7 @@ class RayNode:
     address: str = ""
     is_head: bool = False
     activity: str = ""
+    node_type: str = ""  # as it calls itself
 
     @property
     def used(self) -> Amounts:
@@ -55,6 +56,7 @@ class RayState:
     rival: bool = False  # another autoscaler is at work on this head
     drivers: Drivers | None = None  # only if they were asked for
     unreadable: tuple[str, ...] = ()  # the records that were set aside
+    session: str = ""  # Ray's name for this run of the head
     # By idle node. It grows between any two readings, and that alone is no news.
     idle_s: Mapping[str, float] = field(default_factory=dict, compare=False)
 
@@ -68,6 +70,8 @@ class RayReport:
     pending: tuple[Claim, ...] = ()
     failures: tuple[tuple[str, Backoff], ...] = ()
     infeasible: tuple[Amounts, ...] = ()
+    # The types of the nodes that do not know their own, by Ray's id.
+    joined: tuple[tuple[str, str], ...] = ()
 
 
 class RayLink(Protocol):

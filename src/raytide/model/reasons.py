@@ -13,6 +13,7 @@ class Why(StrEnum):
     NODES_BUSY = "nodes_busy"
     GPU_RESERVED = "gpu_reserved"
     NO_TYPE_FITS = "no_type_fits"
+    NOT_SCALED = "not_scaled"  # also why a node stays
 
     # A type is set aside, and so requests wait and claims end.
     SOLD_OUT = "sold_out"

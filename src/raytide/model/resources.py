@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 
 UNIT = 10_000
 # The largest quantity that a node may declare. Times UNIT, it leaves room in 64 bits.
@@ -34,6 +35,17 @@ def quantities(of: Amounts) -> dict[str, float]:
 
 def amount_of(of: Amounts, name: str) -> int:
     return next((n for key, n in of if key == name), 0)
+
+
+@lru_cache(maxsize=4096)
+def is_portable(name: str) -> bool:
+    """Whether a request could name this resource on another cluster too."""
+    local = name.startswith("node:") or GROUP_RESOURCE.search(name)
+    return not local and name != "object_store_memory"
+
+
+def portable(of: Amounts) -> Amounts:
+    return tuple([pair for pair in of if is_portable(pair[0])])
 
 
 def is_accelerated(of: Amounts) -> bool:

@@ -67,6 +67,7 @@ class Memory:
     right_size_at: float = 0.0
     unused_since: float | None = None  # of the whole cluster
     drivers_ever: int = 0
+    advice: frozenset[str] = frozenset()  # what a dry run has said, and still would
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,8 +111,6 @@ class Snapshot:
     in_flight: InFlight = field(default_factory=InFlight)
     memory: Memory = field(default_factory=Memory)
     tuning: Tuning = field(default_factory=Tuning)
-    # Also own the workers that Ray's launcher started under this cluster's name.
-    adopt_by_name: bool = False
 
     @property
     def fresh_ray(self) -> RayState | None:

@@ -2,11 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from raytide.model.demand import Purpose
 from raytide.model.plan import Waiting
 from raytide.model.reasons import Reason, Why
-from raytide.model.resources import describe
+from raytide.model.resources import Amounts, describe
+
+
+class Mode(StrEnum):
+    SCALING = "scaling"
+    READ_ONLY = "read_only"
+    DRY_RUN = "dry_run"
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +25,7 @@ class NodeLine:
     price_per_hour: float
     created_at: float
     drifted: bool = False  # its type was edited after its launch
+    machine: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +38,9 @@ class Status:
     estimated_types: tuple[str, ...] = ()
     max_price_per_hour: float | None = None
     max_total_cost: float | None = None
+    mode: Mode = Mode.SCALING
+    capacity: Amounts = ()
+    used: Amounts = ()
 
 
 def infeasible_requests(status: Status) -> dict[str, str]:

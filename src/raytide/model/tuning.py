@@ -32,6 +32,8 @@ class Tuning:
 
     # Phases
     start_timeout_s: float = 900.0
+    # How long the machine of a node that Ray has lost is left, in case Ray returns on it.
+    rejoin_timeout_s: float = 0.0
     drain_timeout_s: float = 20.0
     # Demand flickers, so a machine that is already paid for gets a moment before it is cancelled.
     cancel_after_s: float = 5.0

@@ -6,7 +6,9 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from raytide.config.manifests.spec import ClusterSpec
+from raytide.control.bulletin import Bulletin
 from raytide.control.controller import Controller
+from raytide.control.tally import Tally
 from raytide.kube.names import LEGACY_CLUSTER, POD, Json, Kind
 from raytide.kube.pods import Pod
 from raytide.model.config import ClusterConfig
@@ -35,7 +37,8 @@ CHECK_SERVICE_EVERY_S = 120.0
 class ClusterKeeper(Keeper):
     def __init__(self, fleet: "Fleet", kind: Kind, body: Json) -> None:
         super().__init__(fleet, kind, body)
-        self.view, self.link = View(), HeadLink()
+        self.view, self.link = View(), HeadLink(self.owner.uid, fleet.metrics_address)
+        self.tally = Tally()
         self._is_legacy = kind is LEGACY_CLUSTER
         self._takeover = takeover.Takeover(self)
         self._provider = KubernetesProvider(
@@ -75,7 +78,10 @@ class ClusterKeeper(Keeper):
             self.pause()
             return 1.0
         store = self._store or self._open()
+        invalid = self._specs.invalid
         self._specs.follow(self.body)
+        if self._specs.invalid not in ("", invalid):
+            self.tally.count("config_validation_exceptions")
         spec, wait_s, halt, head = self._specs.spec, self.fleet.poll_s * 2, "", None
         if spec:
             if self._adopt(spec, store, pods):
@@ -227,6 +233,7 @@ class ClusterKeeper(Keeper):
                 store=store,
                 runner=self.runner,
                 resuming=False,  # the cache has every pod, so none can turn up late
+                listeners=(self.tally, Bulletin(self.link.tell)),
             )
         elif self._configured and (
             self._configured[0] is not config or self._configured[1] != tuning

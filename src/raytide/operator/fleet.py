@@ -27,7 +27,9 @@ class Fleet:
         lease: Lease,
         namespace: str | None,
         makers: Mapping[Kind, Callable[["Fleet", Kind, Json], Keeper]],
+        metrics_address: str = "",
     ) -> None:
+        self.metrics_address = metrics_address
         self.api, self.lease, self._makers = api, lease, makers
         self.failures = 0
         self._keepers: dict[str, Keeper] = {}

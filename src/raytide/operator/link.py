@@ -7,21 +7,23 @@ from dataclasses import replace
 from raytide.errors import ClusterError
 from raytide.kube.pods import Pod
 from raytide.model.ray import RayReport, RayState
-from raytide.raylink.access import Access
+from raytide.raylink.access import Access, host_and_port
 from raytide.raylink.gcs import GcsLink
+from raytide.raylink.presence import Card
 
 # One failed read is no news.
 GRACE_S = 5.0
 
 
 class HeadLink:
-    def __init__(self) -> None:
+    def __init__(self, identity: str, metrics_address: str) -> None:
+        self._identity, self._card = identity, Card(metrics_address=metrics_address)
         self._gcs: GcsLink | None = None
         self._target: tuple[str, str] | None = None
         self._silent_since: float | None = None
         self._has_answered = self._has_rival = False
         self.dashboard: Access | None = None
-        # Then `replicas` rules, and Ray's own autoscaler is welcome to set it.
+        # Then `replicas` rules, and a sidecar is welcome to set it.
         self.follows = False
 
     @property
@@ -44,9 +46,9 @@ class HeadLink:
             return False
         self.close()
         if head and target:
-            host, secret = f"[{target[1]}]" if ":" in target[1] else target[1], token(head)
-            self._gcs = GcsLink(Access(f"{host}:{ports[0]}", secret))
-            self._target, self.dashboard = target, Access(f"{host}:{ports[1]}", secret)
+            secret = token(head)
+            gcs, self.dashboard = (Access(host_and_port(head.ip, port), secret) for port in ports)
+            self._target, self._gcs = target, GcsLink(gcs, card=self._card)
         return True
 
     def close(self) -> None:
@@ -56,7 +58,7 @@ class HeadLink:
             old.close()
 
     def read(self, with_drivers: bool = False) -> RayState:
-        gcs = self._link()
+        gcs, self._card.identity = self._link(), "" if self.follows else self._identity
         try:
             state = gcs.read(with_drivers)
         except Exception:
@@ -77,6 +79,10 @@ class HeadLink:
     def report(self, report: RayReport) -> None:
         if not self._has_rival:
             self._link().report(report)
+
+    def tell(self, lines: list[str]) -> None:
+        if self._gcs:
+            self._gcs.tell(lines)
 
     def _link(self) -> GcsLink:
         if (gcs := self._gcs) is None:

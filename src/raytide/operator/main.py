@@ -48,7 +48,7 @@ def operate(login: Login, namespace: str | None, host: str, port: int) -> None:
             if watcher is None and lease.is_held():
                 log.info("Leading, as %s", identity)
                 api = Api(login, CALLS_AT_ONCE, may_write=lease.is_held)
-                vitals.fleet = Fleet(api, lease, namespace, KEEPERS)
+                vitals.fleet = Fleet(api, lease, namespace, KEEPERS, probes.reached_at(host, port))
                 watcher = threading.Thread(
                     target=_watch, args=(vitals.fleet, namespace, stop), name="watch", daemon=True
                 )

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from ipaddress import ip_address
 from typing import Any
 
 from prometheus_client import (
@@ -18,11 +19,13 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from raytide.control.metrics import Subject, families
 from raytide.errors import UsageError
 from raytide.kube.lease import Lease
 from raytide.operator.cluster import ClusterKeeper
 from raytide.operator.fleet import Fleet
 from raytide.operator.job import JobKeeper
+from raytide.raylink.access import host_and_port
 
 STALLED_S, UNREACHABLE_S = 120.0, 30.0
 CLUSTER = ["namespace", "cluster"]
@@ -58,28 +61,25 @@ class Vitals(Collector):
 
 
 def _of_clusters(keepers: list[ClusterKeeper]) -> list[Metric]:
-    ready = GaugeMetricFamily("raytide_cluster_ready", "1 if it is ready.", labels=CLUSTER)
-    price = GaugeMetricFamily("raytide_price_dollars_per_hour", "Its price.", labels=CLUSTER)
-    cost = CounterMetricFamily("raytide_cost_dollars", "What it has cost.", labels=CLUSTER)
     losses = CounterMetricFamily("raytide_head_losses", "Heads that were lost.", labels=CLUSTER)
-    workers = GaugeMetricFamily("raytide_workers", "Workers.", labels=[*CLUSTER, "type", "state"])
-    waiting = GaugeMetricFamily(
-        "raytide_waiting_requests", "Requests.", labels=[*CLUSTER, "reason"]
-    )
+    subjects = []
     # The two kinds of RayCluster may share a name, and a series may be given only once.
-    for who, view in {(k.owner.namespace, k.owner.name): k.view for k in keepers}.items():
-        ready.add_metric(who, view.is_ready)
-        price.add_metric(who, view.state.ledger.price_per_hour)
-        cost.add_metric(who, view.state.ledger.at(time.time()).cost)
+    for who, keeper in {(k.owner.namespace, k.owner.name): k for k in keepers}.items():
+        view = keeper.view
         losses.add_metric(who, view.record.losses)
-        for labels, count in Counter((n.node_type, n.state) for n in view.status.nodes).items():
-            workers.add_metric((*who, *labels), count)
-        by_reason = Counter[str]()
-        for request in view.status.waiting:
-            by_reason[request.reason.code.value] += request.demand.count
-        for reason, count in by_reason.items():
-            waiting.add_metric((*who, reason), count)
-    return [ready, price, cost, losses, workers, waiting]
+        subjects.append(Subject(*who, view.is_ready, view.status, view.state.ledger, keeper.tally))
+    return [losses, *families(subjects)]
+
+
+def reached_at(host: str, port: int) -> str:
+    """The address that a head's Prometheus would scrape, if there is one."""
+    try:
+        ip = ip_address(host)
+        if ip.is_unspecified:
+            ip = ip_address(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])
+    except (OSError, ValueError):
+        return ""
+    return "" if ip.is_loopback else host_and_port(str(ip), port)
 
 
 def serve(vitals: Vitals, host: str, port: int) -> None:

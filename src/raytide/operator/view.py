@@ -65,6 +65,10 @@ class Resource:
         found = [(serial, describe_event(event)) for serial, event in numbered if serial > after]
         return found, not contents.notes.get("halt")
 
+    def timeline(self, after: int) -> list[tuple[int, Json]]:
+        """A ConfigMap has no room for one."""
+        return []
+
     def job_record(self) -> Json:
         if not (fields := Record(self.api, self.owner).read() or {}).get("job"):
             raise UsageError(f"The RayJob {self.name} has not begun. Its status says why.")

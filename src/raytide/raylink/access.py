@@ -1,7 +1,9 @@
 """What it takes to reach a head."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from raytide.errors import UsageError
 
@@ -25,3 +27,23 @@ def tls_from(environment: Mapping[str, str]) -> dict[str, str]:
     if missing := [name for name in TLS_SETTINGS if not environment.get(name)]:
         raise UsageError(f"RAY_USE_TLS is on, but {missing[0]} is not set. Point it at a PEM file.")
     return {name: environment[name] for name in TLS_SETTINGS}
+
+
+def access_to(address: str, environment: Mapping[str, str]) -> Access:
+    """With the token that Ray's own client would send."""
+    token, named = environment.get("RAY_AUTH_TOKEN", ""), environment.get("RAY_AUTH_TOKEN_PATH")
+    file = Path(named or "~/.ray/auth_token").expanduser()
+    if environment.get("RAY_AUTH_MODE", "").lower() == "disabled":
+        token = ""
+    elif not token and (named or file.exists()):
+        try:
+            token = file.read_text("utf-8-sig", errors="replace")
+        except OSError as error:
+            raise UsageError(f"{file}: {error.strerror}. It should hold Ray's token.") from None
+    if not re.fullmatch(r"[!-~]*", token := token.strip()):
+        raise UsageError("Ray's token may hold only ASCII, and no spaces.")
+    return Access(address, token)
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -69,6 +69,7 @@ def decode_state(message: Any, head_id: str, decoder: NodeDecoder) -> RayState:
         head_id=head_id,
         nodes=nodes,
         idle_s=idle_s,
+        session=message.cluster_session_name,
         demands=_merged(each(message.pending_resource_requests, _demand, "a request")),
         groups=tuple(group for group in groups if group.layouts),
         floor=_merged(each(floor, _demand, "a request_resources bundle")),
@@ -92,6 +93,7 @@ def _node(row: Any) -> RayNode:
         is_head=HEAD_RESOURCE in row.total_resources,
         # Idle nodes keep their old text.
         activity=_activity(tuple(row.node_activity)) if status is NodeStatus.BUSY else "",
+        node_type=row.ray_node_type_name,
     )
 
 

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from random import Random
 
-from raytide.model.config import NodeType
+from raytide.model.config import NODE_GROUP_LABEL, NodeType
 from raytide.model.demand import Demand, Group, Layout, Shape, Strategy
 from raytide.model.ray import Drivers, NodeStatus, RayNode, RayReport, RayState
 from raytide.sim.node import Gang, Node, Task
@@ -188,6 +188,7 @@ class SimRay:
             labels=tuple(node.labels.items()),
             groups=tuple(sorted({task.gang.id for task in node.tasks if task.gang})),
             is_head=node is self.head,
+            node_type=node.labels.get(NODE_GROUP_LABEL, ""),
         )
 
     def _demands(self) -> tuple[Demand, ...]:

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from raytide.errors import ClusterError
 from raytide.model.claims import Backoff, Batch, Claim, Trial
-from raytide.model.history import Sample
+from raytide.model.history import Sample, Totals
 from raytide.model.ledger import Ledger
 from raytide.model.plan import Event
 from raytide.model.snapshot import State
@@ -39,6 +39,7 @@ CODECS: dict[str, TypeAdapter[Any]] = {
     "status": TypeAdapter(Status),
     "event": TypeAdapter(Event),
     "sample": TypeAdapter(Sample),
+    "totals": TypeAdapter(Totals),
 }
 UPSERT = "INSERT INTO records VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET body = excluded.body"
 
@@ -119,6 +120,16 @@ class SqliteStore:
         with self._translated():
             rows = self._db.execute("SELECT body FROM history ORDER BY ends_at").fetchall()
             return [CODECS["sample"].validate_json(body) for (body,) in rows]
+
+    def totals(self, after: int = 0) -> list[tuple[int, float, Totals]]:
+        """Each with a serial number and its time, oldest first."""
+        query = (
+            "SELECT ends_at, json_extract(body, '$.time'), json_extract(body, '$.totals') AS totals"
+            " FROM history WHERE ends_at > ? AND totals IS NOT NULL ORDER BY ends_at"
+        )
+        with self._translated():
+            rows = self._db.execute(query, (after,))
+            return [(n, time, CODECS["totals"].validate_json(body)) for n, time, body in rows]
 
     def report(self) -> tuple[Status, Ledger]:
         with self._transaction("DEFERRED"):

@@ -6,10 +6,10 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import psutil
 
@@ -37,7 +37,7 @@ HEAD_DIED = Verdict(Ending.LOST, "the head died, and the job went with it")
 
 class Lasting(RayJobs):
     def __init__(self, directory: JobDir, job: Job, request: Request | None) -> None:
-        options = {"runtime_env": request.runtime_env} if request else None
+        options = {"runtime_env": _without_events(request.runtime_env)} if request else None
         super().__init__(job, options, directory.packages)
         self._logs: dict[str, BinaryIO] = {}
         self._opening = threading.Lock()
@@ -199,6 +199,12 @@ class Fresh(Lasting):
                 raise ClusterError(str(error)) from None
             shutil.rmtree(directory.path)
         return Usage(ledger)
+
+
+def _without_events(runtime_env: Mapping[str, Any]) -> dict[str, Any]:
+    """Whoever follows the job is shown them already, and they are no part of its output."""
+    variables = {"RAY_SCHEDULER_EVENTS": "0", **runtime_env.get("env_vars", {})}
+    return {**runtime_env, "env_vars": variables}
 
 
 def _uid(attempt: Attempt) -> str:

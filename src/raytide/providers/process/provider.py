@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import threading
 from collections.abc import Mapping, Sequence
@@ -74,8 +75,8 @@ class ProcessProvider:
         )
         # Ray leaves this address as it is, reaches the head by it, and so takes 127.0.0.1 as
         # the worker's own. Given 127.0.0.1, the worker would listen on every interface.
-        port = context.ray_address.rpartition(":")[2]
-        command += [f"--address=0.0.0.0:{port}", "--dashboard-agent-listen-port=0"]
+        address = re.sub(r"^(127\.0\.0\.1|localhost):", "0.0.0.0:", context.ray_address)
+        command += [f"--address={address}", "--dashboard-agent-listen-port=0"]
         base = {**context.environment, raystart.OUTSIDE_ADDRESS_SWITCH: "1"}
         environment = raystart.environment(base, context.cluster_uid, name, node_type.name)
 

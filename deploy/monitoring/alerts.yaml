@@ -1,0 +1,29 @@
+groups:
+  - name: raytide
+    rules:
+      - alert: RaytideControllerDown
+        # Either its loop has stalled, or a target that served a cluster no longer answers.
+        # A cluster that is taken down leaves Ray's discovery file, and so has no `up`.
+        expr: |
+          (max by (namespace, cluster) (time() - raytide_last_pass_timestamp_seconds) > 120
+            and on (namespace, cluster) raytide_workers)
+          or
+          (max by (namespace, cluster) (
+             last_over_time(raytide_cluster_ready[1d]) and on (job, instance) up == 0)
+            unless on (namespace, cluster) raytide_cluster_ready)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Nothing is scaling {{ $labels.cluster }}, and its workers are still billed."
+      - alert: RaytideLaunchesFailing
+        expr: |
+          sum by (namespace, cluster, type, reason) (increase(raytide_failed_workers_total[10m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.type }} workers of {{ $labels.cluster }} keep failing: {{ $labels.reason }}."
+      - alert: RaytideBudgetNear
+        expr: raytide_cost_dollars_total / raytide_budget_dollars > 0.8
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.cluster }} has spent {{ $value | humanizePercentage }} of its budget."

@@ -1,0 +1,1 @@
+"""The controller beside a head that something else has started."""

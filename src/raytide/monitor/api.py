@@ -1,0 +1,243 @@
+"""`Monitor`, which takes the place of Ray's monitor process."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import re
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, MutableMapping
+from dataclasses import replace
+from typing import Any
+
+from raytide.config.load import parse_config
+from raytide.control.calls import describe_error
+from raytide.control.controller import Log
+from raytide.control.passes import Pass
+from raytide.errors import ClusterError, ConfigError, UsageError
+from raytide.files import current_directory, write_private
+from raytide.local.edits import Edits
+from raytide.local.home import own_environment
+from raytide.model.config import ClusterConfig
+from raytide.model.ledger import Ledger
+from raytide.model.provider import Provider, ProviderContext
+from raytide.model.ray import RayState
+from raytide.model.status import Mode
+from raytide.model.text import plural
+from raytide.monitor.fate import share_fate
+from raytide.monitor.loop import Loop, occupied
+from raytide.monitor.records import MonitorDir, Record
+from raytide.monitor.sources import ConfigFunction, Configured, Mirrored, NoMachines, Source
+from raytide.monitor.variables import Variables
+from raytide.providers import create_provider
+from raytide.raylink.access import access_to, tls_from
+from raytide.raylink.gcs import GcsLink
+from raytide.store.sqlite import open_for_control
+
+ADDRESS = re.compile(r"(?:([\w.-]+)|\[([0-9a-fA-F:.]+)\]|([0-9a-fA-F:]+)):([0-9]{1,5})")
+HEAD_POLL_S = 0.5
+REFUSED = (
+    "Another autoscaler is running on this head. Stop it, or start the head with --no-monitor. "
+    "To run beside it and change nothing, use --dry-run."
+)
+
+
+class Monitor:
+    """Scales the cluster of a head that is started some other way. See `docs/monitor.md`."""
+
+    def __init__(
+        self,
+        address: str,
+        autoscaling_config: str | os.PathLike[str] | ConfigFunction | None = None,
+        *,
+        monitor_ip: str | None = None,
+        stop_event: threading.Event | None = None,
+        prefix_cluster_info: bool = False,
+        retry_on_failure: bool = True,
+        dry_run: bool = False,
+    ) -> None:
+        given = autoscaling_config
+        self._source = Source(given if callable(given) else os.fspath(given)) if given else None
+        self._address, self._monitor_ip = _checked(address), monitor_ip
+        self._stop = stop_event or threading.Event()
+        self._prefixes, self._retries, self._dry_run = (
+            prefix_cluster_info,
+            retry_on_failure,
+            dry_run,
+        )
+        self._variables = Variables.of(os.environ)
+        self._log: Log = logging.getLogger("raytide.monitor")
+        self._last_words = ""
+
+    def run(self) -> None:
+        """Returns when the stop event is set, or a policy has ended the cluster's workers."""
+        access = replace(access_to(self._address, os.environ), tls=tls_from(os.environ))
+        with contextlib.closing(GcsLink(access)) as link:
+            config = self._first_config(link)
+            name = config.name if config else f"ray-{self._address.rpartition(':')[2]}"
+            if self._prefixes:
+                self._log = _Prefixed(logging.getLogger("raytide.monitor"), {"name": name})
+            directory = MonitorDir.named(name + "-dry-run" * self._dry_run)
+            with occupied(directory):
+                if not self._dry_run:
+                    link.card.identity = _identity(directory)
+                try:
+                    self._serve(link, directory, config)
+                except BaseException as error:
+                    self._last_words = f"Raytide's monitor has ended: {_cause(error)}"
+                    raise
+                finally:
+                    link.leave(self._last_words)
+
+    def _first_config(self, link: GcsLink) -> ClusterConfig | None:
+        if self._source is None:
+            return None
+        try:
+            config = parse_config(self._source.read(self._source.path), self._source.path)
+        except ConfigError as error:
+            if not self._dry_run:  # or `ray status` would go on looking healthy
+                link.complain(f"Raytide's monitor cannot start: {error}")
+            raise
+        if config.provider == "kubernetes" and not self._dry_run:
+            raise UsageError("On Kubernetes, use the operator or `raytide kuberay-autoscaler`.")
+        for warning in config.warnings:
+            self._log.warning("%s", warning)
+        return config
+
+    def _serve(self, link: GcsLink, directory: MonitorDir, config: ClusterConfig | None) -> None:
+        if (ray := self._await_head(link)) is None:
+            return
+        self._begin_record(directory, ray)
+        uid = uid_for(config.name if config else directory.name)
+        with contextlib.ExitStack() as stack:
+            if config and self._source:
+                setting = stack.enter_context(self._configured(directory, config, self._source))
+                mode = Mode.DRY_RUN if self._dry_run else Mode.SCALING
+                loop = Loop(directory, uid, setting, link, self._variables, mode, self._log)
+            else:
+                mirror, mode = Mirrored(directory.name, ray), Mode.READ_ONLY
+                loop = Loop(directory, uid, mirror, link, self._variables, mode, self._log)
+                loop.listeners.append(mirror)
+            loop.listeners.append(lambda done: self._after_pass(directory, loop, done))
+            if self._monitor_ip:
+                stack.enter_context(loop.serving_metrics(self._monitor_ip, self._address))
+            self._log.info(
+                "Watching %s (%s). See `raytide status %s`.", self._address, mode, directory.name
+            )
+            try:
+                loop.run(self._stop, self._retries)
+            except BaseException:
+                if self._variables.fate_sharing and mode is Mode.SCALING:
+                    wanted = setting.follow(None)
+                    ended = share_fate(wanted.config, uid, setting.provider)
+                    self._log.warning("Fate sharing ended %s.", plural(ended, "worker"))
+                raise
+
+    def _await_head(self, link: GcsLink) -> RayState | None:
+        """And for the marks of an earlier autoscaler to prove stale."""
+        said, failures = "", 0
+        while True:
+            try:
+                ray, failures = link.read(), 0
+                if self._dry_run or not ray.rival:
+                    return ray
+                news = "An autoscaler has run on this head. Waiting to see whether it still does."
+            except ClusterError as error:
+                news, failures = f"Waiting, since {error}.", failures + 1
+                if failures > self._variables.max_num_failures and not self._retries:
+                    raise
+            if link.rival_is_proven and not failures:
+                raise ClusterError(REFUSED)
+            if news != said:
+                self._log.warning("%s", said := news)
+            if self._stop.wait(HEAD_POLL_S):
+                return None
+
+    def _begin_record(self, directory: MonitorDir, ray: RayState) -> None:
+        """Another head is another cluster, with a bill of its own. Old workers are still ended."""
+        old = directory.recall()
+        goes_on = old is not None and old.head_id == ray.head_id
+        with contextlib.closing(open_for_control(directory.store)) as store:
+            state = replace(store.load(), teardown=False, teardown_reason="")
+            store.commit(state if goes_on else replace(state, ledger=Ledger(), notices={}), ())
+        since = old.created_at if old and goes_on else time.time()
+        self._record = Record(self._address, self._source.file if self._source else "", "", since)
+        self._note_head(directory, ray)
+
+    def _note_head(self, directory: MonitorDir, ray: RayState) -> None:
+        if ray.head_id != self._record.head_id:
+            self._record = replace(self._record, head_id=ray.head_id)
+            directory.save(self._record)
+
+    def _after_pass(self, directory: MonitorDir, loop: Loop, done: Pass) -> None:
+        if ray := done.snapshot.fresh_ray:
+            self._note_head(directory, ray)
+        state = done.plan.state
+        if state.teardown and done.snapshot.knows_all_machines and not done.plan.nodes:
+            directory.save(replace(self._record, stop_reason=state.teardown_reason))
+            self._last_words = f"Raytide removed every worker and ended: {state.teardown_reason}."
+            self._log.warning("%s", self._last_words)
+            loop.is_over = True
+
+    @contextlib.contextmanager
+    def _configured(
+        self, directory: MonitorDir, config: ClusterConfig, source: Source
+    ) -> Iterator[Configured]:
+        write_private(directory.config, config.content)
+        provider = NoMachines() if self._dry_run else self._provider(directory, config)
+        setting, done = Configured(source, Edits(directory), provider), threading.Event()
+        threading.Thread(target=setting.keep_current, args=(done,), daemon=True).start()
+        try:
+            yield setting
+        finally:
+            done.set()
+
+    def _provider(self, directory: MonitorDir, config: ClusterConfig) -> Provider:
+        head_access = {
+            k: v for k, v in os.environ.items() if k in ("RAY_AUTH_TOKEN", "RAY_USE_TLS")
+        }
+        context = ProviderContext(
+            cluster_name=config.name,
+            cluster_uid=uid_for(config.name),
+            settings=config.provider_settings,
+            ray_address=self._address,
+            environment=own_environment(os.environ) | head_access,
+            state_dir=str(directory.workers),
+            temp_dir=_temp_dir(directory),
+            working_dir=current_directory(),
+        )
+        return create_provider(config.provider, context)
+
+
+class _Prefixed(logging.LoggerAdapter[logging.Logger]):
+    def process(self, msg: Any, kwargs: MutableMapping[str, Any]) -> tuple[str, Any]:
+        return f"{(self.extra or {})['name']}: {msg}", kwargs
+
+
+def uid_for(cluster_name: str) -> str:
+    """As for Ray's own monitor, the name says whose a machine is. So no lost file leaks one."""
+    return hashlib.sha256(f"monitor/{cluster_name}".encode()).hexdigest()[:12]
+
+
+def _identity(directory: MonitorDir) -> str:
+    return hashlib.sha256(f"{os.uname().nodename}/{directory.path}".encode()).hexdigest()[:12]
+
+
+def _temp_dir(directory: MonitorDir) -> str:
+    link = directory.path / "temp"
+    if not (link.exists() and link.stat().st_uid == os.getuid()):  # a reboot clears it
+        link.unlink(missing_ok=True)
+        link.symlink_to(tempfile.mkdtemp(prefix="raytide-", dir="/tmp"))
+    return str(link.readlink())
+
+
+def _checked(address: str) -> str:
+    if not (found := ADDRESS.fullmatch(address.strip())) or not 0 < int(found[4]) < 2**16:
+        raise UsageError("The GCS's address is written HOST:PORT, such as 10.0.0.1:6379.")
+    return f"[{found[3]}]:{found[4]}" if found[3] and ":" in found[3] else found[0]
+
+
+def _cause(error: BaseException) -> str:
+    return describe_error(error) if isinstance(error, Exception) else "it was told to stop."

@@ -1,0 +1,81 @@
+"""A monitor's directory, and what the commands that read a cluster find there."""
+
+import json
+import time
+from dataclasses import asdict, dataclass
+
+from raytide.errors import ClusterError
+from raytide.files import write_private
+from raytide.local import home, view
+from raytide.local.home import ClusterDir
+from raytide.local.supervisor import CONTROLLER
+from raytide.local.view import Json
+from raytide.processes import running
+
+FORMAT = 1
+FILE = "monitor.json"
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    ray_address: str
+    source: str = ""  # the cluster file
+    head_id: str = ""
+    created_at: float = 0.0
+    stop_reason: str = ""
+    format: int = FORMAT
+
+
+class MonitorDir(ClusterDir):
+    @staticmethod
+    def named(name: str) -> "MonitorDir":
+        return MonitorDir(home.home() / "monitors" / home.cluster_dir(name).name)
+
+    @staticmethod
+    def all() -> "list[MonitorDir]":
+        return [MonitorDir(file.parent) for file in sorted(home.home().glob(f"monitors/*/{FILE}"))]
+
+    def recall(self) -> Record | None:
+        try:
+            fields = json.loads((self.path / FILE).read_bytes())
+            if fields["format"] > FORMAT:
+                raise ClusterError(f"{self.name} was watched by a newer Raytide. Upgrade to it.")
+            return Record(**fields)
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise ClusterError(f"{self.path / FILE} cannot be read: {error}") from None
+
+    def save(self, record: Record) -> None:
+        write_private(self.path / FILE, json.dumps(asdict(record), indent=2).encode())
+
+    @property
+    def pid(self) -> int | None:
+        process = running(self.pid_file(CONTROLLER))
+        return process.pid if process else None
+
+    def status(self) -> Json:
+        record, pid = self.recall() or Record(""), self.pid
+        status, ledger = view.read_store(self)
+        problems = dict(status.problems)
+        if pid is None:
+            problems["controller"] = "The monitor is not running, so this is the last that it saw."
+        return {
+            "name": self.name,
+            "state": "up" if pid and status.ready else "degraded",
+            "stop_reason": record.stop_reason or None,
+            "file": record.source or None,
+            "created_at": record.created_at or time.time(),
+            "ray_address": record.ray_address,
+            "dashboard_url": None,
+            "controller": {"pid": pid, "alive": pid is not None},
+            **view.describe_scaling(status, ledger, problems),
+        }
+
+    def events(self, after: int) -> tuple[list[tuple[int, Json]], bool]:
+        """With whether there will be more."""
+        goes_on = self.pid is not None
+        return view.read_events(self, after), goes_on
+
+    def timeline(self, after: int) -> list[tuple[int, Json]]:
+        return view.read_timeline(self, after)

@@ -1,0 +1,135 @@
+"""Where a monitor's config comes from: a file, a function, or the nodes that Ray shows."""
+
+import json
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from raytide.config.document import read_file
+from raytide.config.load import at_home
+from raytide.config.node_types import price_or_estimate
+from raytide.control.calls import describe_error
+from raytide.control.controller import Controller
+from raytide.control.passes import Pass
+from raytide.errors import ClusterError, ConfigError
+from raytide.lifecycle.watching import NO_PROVIDER, name_for
+from raytide.local.edits import Edits
+from raytide.model.config import ClusterConfig, NodeType
+from raytide.model.provider import LaunchRequest, LaunchResult, Machine, Provider
+from raytide.model.ray import NodeStatus, RayNode, RayState
+from raytide.model.resources import portable, quantities
+from raytide.model.tuning import Tuning
+from raytide.monitor.setting import CONFIG, Wanted
+from raytide.providers import tuning_for
+
+ConfigFunction = Callable[[], Mapping[str, Any] | ClusterConfig]
+CHECK_EVERY_S = 0.5
+WATCHING = Tuning(ray_poll_s=0.5, listing_poll_s=30.0)
+
+
+class NoMachines:
+    """For a monitor that only watches."""
+
+    def launch(self, request: LaunchRequest) -> Mapping[str, LaunchResult]:
+        raise ClusterError("this monitor launches nothing")
+
+    def list(self) -> Sequence[Machine]:
+        return ()
+
+    def terminate(self, machine_ids: Sequence[str]) -> None:
+        raise ClusterError("this monitor ends nothing")
+
+
+class Source:
+    def __init__(self, given: str | ConfigFunction) -> None:
+        self._function = given if callable(given) else None
+        self.path = Path("<config>") if callable(given) else at_home(given).absolute()
+
+    @property
+    def file(self) -> str:
+        return "" if self._function else str(self.path)
+
+    def read(self, path: Path) -> bytes:
+        if self._function is None:
+            return read_file(path)
+        try:
+            result = self._function()
+            if isinstance(result, ClusterConfig):
+                return result.content
+            return json.dumps(result, indent=1).encode()
+        except Exception as error:
+            raise ConfigError(f"the config's function failed: {describe_error(error)}") from error
+
+
+class Configured:
+    """Follows its source on a thread, since a user's function may take any time."""
+
+    def __init__(self, source: Source, edits: Edits, provider: Provider) -> None:
+        self._source, self._edits, self.provider = source, edits, provider
+        self._wanted = self._now_wanted()
+
+    def follow(self, controller: Controller | None) -> Wanted:
+        return self._wanted
+
+    def keep_current(self, stop: threading.Event) -> None:
+        edits = self._edits
+        while not stop.is_set():
+            time.sleep(CHECK_EVERY_S)
+            before = (edits.config.content, edits.error)
+            try:
+                edits.check(str(self._source.path), self._source.read)
+            except OSError as error:  # our own copy, on a disk that may recover
+                edits.error = str(error)
+            if before != (edits.config.content, edits.error):
+                self._wanted = self._now_wanted()
+
+    def _now_wanted(self) -> Wanted:
+        config, error = replace(self._edits.config, adopts_by_name=True), self._edits.error
+        watches = isinstance(self.provider, NoMachines)
+        tuning = WATCHING if watches else tuning_for(config, self.provider)
+        problems = {CONFIG: f"Keeping the last good config: {error}"} if error else {}
+        return Wanted(config, tuning, problems)
+
+
+class Mirrored:
+    """With no config, each type is what its nodes look like, and its price is an estimate."""
+
+    def __init__(self, name: str, ray: RayState) -> None:
+        self._name, self.provider = name, NoMachines()
+        self._wanted = Wanted(self._config_for(ray), WATCHING)
+
+    def follow(self, controller: Controller | None) -> Wanted:
+        return self._wanted
+
+    def __call__(self, done: Pass) -> None:
+        ray = done.snapshot.fresh_ray
+        if ray and (config := self._config_for(ray)) != self._wanted.config:
+            self._wanted = Wanted(config, WATCHING)
+
+    def _config_for(self, ray: RayState) -> ClusterConfig:
+        alike: dict[str, list[RayNode]] = {}
+        for node in ray.nodes:
+            if node.status is not NodeStatus.DEAD and not node.is_head:
+                alike.setdefault(name_for(node), []).append(node)
+        head = next(node for node in ray.nodes if node.is_head)
+        types = {name: _type_of(name, nodes) for name, nodes in alike.items()}
+        most = sum(map(len, alike.values()))
+        head_type = _type_of(head.node_type or "head", [head])
+        return ClusterConfig(self._name, head_type, types, most, provider=NO_PROVIDER)
+
+
+def _type_of(name: str, nodes: list[RayNode]) -> NodeType:
+    resources = portable(nodes[0].total)
+    return NodeType(
+        name,
+        resources,
+        price_per_hour=price_or_estimate(None, quantities(resources)),
+        price_is_estimate=True,
+        min_workers=len(nodes),
+        max_workers=len(nodes),
+        idle_timeout_s=math.inf,
+    )

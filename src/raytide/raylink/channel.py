@@ -1,0 +1,94 @@
+"""Calls to one head's GCS, over plain grpcio so that each head can have its own token."""
+
+from pathlib import Path
+from typing import Any
+
+import grpc
+from ray.core.generated import autoscaler_pb2 as scaling
+from ray.core.generated import gcs_service_pb2 as gcs
+
+from raytide.errors import ClusterError
+from raytide.raylink.access import TLS_SETTINGS, Access
+
+TIMEOUT_S = 5.0
+CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    # The default backs off to two minutes, and a head that returns should be seen at once.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.use_local_subchannel_pool", 1),
+)
+
+
+class Channel:
+    """Each call names a head, so that a decision made for one cannot reach its successor."""
+
+    def __init__(self, access: Access) -> None:
+        self.access = access
+        self._channel = _open_channel(access)
+        self._methods: dict[tuple[str, str], Any] = {}
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def get(self, head_id: str, key: str, namespace: str = "") -> bytes:
+        """Empty if there is no such key."""
+        where = {"key": key.encode(), "namespace": namespace.encode()}
+        return bytes(self.call("InternalKVGcsService", "InternalKVGet", head_id, **where).value)
+
+    def put(self, head_id: str, key: str, value: str, overwrite: bool = True) -> None:
+        fields = {"key": key.encode(), "value": value.encode(errors="replace")}
+        self.call("InternalKVGcsService", "InternalKVPut", head_id, **fields, overwrite=overwrite)
+
+    def delete(self, head_id: str, key: str) -> None:
+        self.call("InternalKVGcsService", "InternalKVDel", head_id, key=key.encode())
+
+    def autoscaler(self, method: str, head_id: str, **fields: Any) -> Any:
+        return self.call("autoscaler.AutoscalerStateService", method, head_id, **fields)
+
+    def call(self, service: str, method: str, head_id: str, **fields: Any) -> Any:
+        messages = scaling if service.startswith("autoscaler.") else gcs
+        request = getattr(messages, f"{method}Request")(**fields)
+        if (service, method) not in self._methods:
+            self._methods[service, method] = self._channel.unary_unary(
+                f"/ray.rpc.{service}/{method}",
+                type(request).SerializeToString,
+                getattr(messages, f"{method}Reply").FromString,
+            )
+        metadata = self.access.authorization | ({"ray_cluster_id": head_id} if head_id else {})
+        try:
+            call = self._methods[service, method]
+            return call(request, timeout=TIMEOUT_S, metadata=tuple(metadata.items()))
+        except grpc.RpcError as error:
+            raise _translate(error, self.access) from None
+
+
+class NoSuchServiceError(ClusterError):
+    """This release of Ray has the method elsewhere."""
+
+
+class HeadReplacedError(ClusterError):
+    """The head at this address is no longer the one that the call was meant for."""
+
+
+def _translate(error: Any, access: Access) -> ClusterError:
+    head = f"the head at {access.address}"
+    if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+        if "WrongClusterID" in (error.details() or ""):
+            return HeadReplacedError(f"{head} has restarted")
+        return ClusterError(f"{head} does not accept our token")
+    if error.code() is grpc.StatusCode.UNAVAILABLE:
+        return ClusterError(f"{head} is down, or its TLS settings differ from ours")
+    is_elsewhere = error.code() is grpc.StatusCode.UNIMPLEMENTED
+    kind = NoSuchServiceError if is_elsewhere else ClusterError
+    return kind(f"{head} answered {error.code().name}")
+
+
+def _open_channel(access: Access) -> grpc.Channel:
+    if not access.tls:
+        return grpc.insecure_channel(access.address, CHANNEL_OPTIONS)
+    # Ray's TLS is mutual, and every party uses the same certificate.
+    authority, certificate, key = (Path(access.tls[name]).read_bytes() for name in TLS_SETTINGS)
+    credentials = grpc.ssl_channel_credentials(authority, key, certificate)
+    return grpc.secure_channel(access.address, credentials, CHANNEL_OPTIONS)

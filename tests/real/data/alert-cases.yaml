@@ -1,0 +1,36 @@
+rule_files: [../../../deploy/monitoring/alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="ray", instance="a"}', values: 1x4 0x20}
+      - {series: 'raytide_cluster_ready{job="ray", instance="a", cluster="died"}', values: 1x4 stale}
+      - {series: 'up{job="ray", instance="b"}', values: 1x4 stale}
+      - {series: 'raytide_cluster_ready{job="ray", instance="b", cluster="ended"}', values: 1x4 stale}
+      - {series: 'raytide_last_pass_timestamp_seconds{cluster="stalled"}', values: 60x30}
+      - {series: 'raytide_workers{cluster="stalled"}', values: 1x30}
+      - {series: 'raytide_last_pass_timestamp_seconds{cluster="well"}', values: 0+60x30}
+      - {series: 'raytide_workers{cluster="well"}', values: 1x30}
+      - {series: 'raytide_failed_workers_total{cluster="c", type="spot", reason="sold_out"}', values: 0+1x30}
+      - {series: 'raytide_failed_workers_total{cluster="c", type="once", reason="sold_out"}', values: 0 1x30}
+      - {series: 'raytide_cost_dollars_total{cluster="c"}', values: 0+5x30}
+      - {series: 'raytide_budget_dollars{cluster="c"}', values: 100x30}
+    alert_rule_test:
+      - {eval_time: 3m, alertname: RaytideControllerDown}
+      - eval_time: 15m
+        alertname: RaytideControllerDown
+        exp_alerts:
+          - exp_labels: {severity: critical, cluster: died}
+            exp_annotations: {summary: "Nothing is scaling died, and its workers are still billed."}
+          - exp_labels: {severity: critical, cluster: stalled}
+            exp_annotations: {summary: "Nothing is scaling stalled, and its workers are still billed."}
+      - eval_time: 20m
+        alertname: RaytideLaunchesFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster: c, type: spot, reason: sold_out}
+            exp_annotations: {summary: "spot workers of c keep failing: sold_out."}
+      - {eval_time: 15m, alertname: RaytideBudgetNear}
+      - eval_time: 18m
+        alertname: RaytideBudgetNear
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster: c}
+            exp_annotations: {summary: "c has spent 90% of its budget."}
