@@ -22,7 +22,7 @@ from raytide.monitor.fate import above_minimums
 from raytide.monitor.setting import Wanted
 from raytide.monitor.variables import Variables
 from raytide.planning.solve import solve
-from tests.support import config, demand, kind, world
+from tests.support import config, demand, kind, shape, world
 
 CONFIG = config({"small": kind(0.1, CPU=1), "large": kind(0.3, CPU=4)})
 HEAD = RayNode("head", NodeStatus.IDLE, is_head=True)
@@ -105,9 +105,8 @@ def listened_to(w, *listeners):
 def test_drivers_hear_a_summary_and_prometheus_the_counts():
     told, tally = [], Tally()
     types = {"spot": kind(0.1, most=500, CPU=1), "firm": kind(0.2, most=500, CPU=1)}
-    w = listened_to(world(types), Bulletin(told.extend), tally)
-    w.cloud.sold_out.add("spot")
-    w.ray.submit(demand(200, CPU=1), 600)
+    w = listened_to(world(types, {"capacity": {"spot": 0}}), Bulletin(told.extend), tally)
+    w.ray.submit(shape(CPU=1), 200, 600)
     w.run(3600)
     adding = [line for line in told if line.startswith("Adding") and "firm" in line]
     assert sum(int(line.split()[1]) for line in adding) == 200

@@ -22,7 +22,8 @@ OBSERVABILITY = "ObservabilityPubSubService"
 
 def is_our_release(channel: Channel, head_id: str) -> bool:
     found = json.loads(channel.get(head_id, "CLUSTER_METADATA", "cluster") or b"{}")
-    return (found.get("ray_version"), found.get("git_commit")) == (ray.__version__, ray.__commit__)
+    # Nightly builds all share one version.
+    return bool(found.get("ray_version") == ray.__version__) and "dev" not in ray.__version__
 
 
 def print_lines(channel: Channel, head_id: str, lines: Sequence[str]) -> None:
