@@ -1,0 +1,1 @@
+"""Workers that KubeRay's operator creates and deletes, as the RayCluster tells it to."""
