@@ -1,4 +1,4 @@
-"""The operator as a process here, under its own namespaced rights, behind a relay that can fail."""
+"""A daemon as a process here, under its own namespaced rights, behind a relay that can fail."""
 
 import contextlib
 import json
@@ -54,14 +54,12 @@ class Connection(socketserver.BaseRequestHandler):
             sink.shutdown(socket.SHUT_RDWR)
 
 
-class Operator:
-    def __init__(self, space, directory, *options, relayed=True):
-        self.space, self.log, self.process = space, directory / "operator.log", None
-        install(
-            raytide(
-                "manifests", "--image=unused", "--namespaced", "-n", space.name, *options
-            ).rpartition("---")[0]
-        )
+class Daemon:
+    """A process that logs in as a service account."""
+
+    def __init__(self, space, directory, account, relayed=True):
+        self.space, self.log, self.process = space, directory / "daemon.log", None
+        self._account = account
         configuration = space.api.login.configuration()
         self.relay = Relay(url := urlsplit(configuration.host))
         server = (
@@ -86,18 +84,15 @@ class Operator:
             "metadata"
         ]["name"]
         bound = ("--bound-object-kind=Secret", f"--bound-object-name={self._bound_to}")
-        self._token.write_text(self.space.kubectl("create", "token", "raytide-operator", *bound))
+        self._token.write_text(self.space.kubectl("create", "token", self._account, *bound))
         if old:
             self.space.kubectl("delete", "secret", old)
 
-    def start(self):
-        settings = {
-            "KUBECONFIG": str(self._kubeconfig),
-            "RAY_OPERATOR_POD_NAMESPACE": self.space.name,
-        }
+    def run(self, *command, **settings):
+        settings["KUBECONFIG"] = str(self._kubeconfig)
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "raytide", "operator", "--port=18080"],
+                [sys.executable, "-m", "raytide", *command],
                 env=os.environ | settings | {"MALLOC_ARENA_MAX": "2"},
                 stdout=log,
                 stderr=log,
@@ -106,6 +101,19 @@ class Operator:
     def stop(self):
         self.process.terminate()
         assert self.process.wait() == 143, self.log.read_text()
+
+
+class Operator(Daemon):
+    def __init__(self, space, directory, *options, relayed=True):
+        install(
+            raytide(
+                "manifests", "--image=unused", "--namespaced", "-n", space.name, *options
+            ).rpartition("---")[0]
+        )
+        super().__init__(space, directory, "raytide-operator", relayed)
+
+    def start(self):
+        self.run("operator", "--port=18080", RAY_OPERATOR_POD_NAMESPACE=self.space.name)
 
     def get(self, path):
         with urllib.request.urlopen(f"http://127.0.0.1:18080{path}") as response:

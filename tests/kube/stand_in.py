@@ -30,7 +30,8 @@ class Head:
     id: bytes = field(default_factory=lambda: secrets.token_bytes(28))
     nodes: dict = field(default_factory=dict)  # by pod
     busy: set = field(default_factory=set)
-    demand: int = 0  # tasks of one CPU that wait
+    demand: int = 0  # tasks that wait
+    cpus: int = 1  # of each
     floor: int = 0
     is_down: bool = False
     reads: int = 0
@@ -44,7 +45,7 @@ class Head:
             if node.status != DEAD and name in self.busy:
                 row.status = RUNNING
                 row.available_resources.clear()
-        one = {"resources_bundle": {"CPU": 1}}
+        one = {"resources_bundle": {"CPU": self.cpus}}
         if self.demand:
             state.pending_resource_requests.add(request=one, count=self.demand)
         if self.floor:

@@ -1,0 +1,47 @@
+"""The ledger as an annotation, which outlives the head's pod and its volume."""
+
+import json
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
+from raytide.errors import ClusterError
+from raytide.kube.names import LEDGER, Json
+from raytide.model.ledger import Ledger, Meter
+
+FORMAT = 1
+Total = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class _Totals(BaseModel):
+    """No rates: nobody knows for how long they held after the last write."""
+
+    format: int = FORMAT
+    uid: str  # a manifest that is copied does not take the spending with it
+    types: dict[str, tuple[int, Total, Total]]  # peak nodes, node seconds, cost
+
+
+def annotation_of(ledger: Ledger, uid: str, now: float) -> str:
+    types = {
+        name: (meter.peak_nodes, round(meter.node_seconds, 1), round(meter.cost, 6))
+        for name, meter in ledger.at(now).meters.items()
+    }
+    return _Totals(uid=uid, types=types).model_dump_json()
+
+
+def ledger_in(body: Json, now: float) -> Ledger:
+    """Empty if the annotation is missing, damaged or another cluster's."""
+    try:
+        fields = json.loads(body["metadata"]["annotations"][LEDGER])
+        if fields["format"] > FORMAT:
+            raise ClusterError(f"{LEDGER} was written by a newer Raytide. Upgrade, or remove it.")
+        totals = _Totals.model_validate(fields)
+    except (KeyError, ValueError, TypeError):
+        return Ledger()
+    if totals.uid != body["metadata"]["uid"]:
+        return Ledger()
+    meters = {
+        name: Meter(peak_nodes=peak, node_seconds=seconds, cost=cost)
+        for name, (peak, seconds, cost) in totals.types.items()
+    }
+    return Ledger(now, meters)
