@@ -81,7 +81,7 @@ def resource_chart(name: str, history: History, window: Window, status: Json) ->
     size, unit = 1, ""
     if name in BYTE_RESOURCES:
         size, unit = next((u for u in BYTE_UNITS if max(total) >= u[0]), BYTE_UNITS[-1])
-    top, ticks = _scale(max(*total, *used) / size, lambda value: _short(value) + unit)
+    top, ticks = _scale(max(*total, *used) / size, 1.0, lambda value: _short(value) + unit)
 
     def reading(used: float, total: float) -> str:
         return f"{_count(used / size)} of {_count(total / size)}{unit}"
@@ -118,7 +118,7 @@ def _money_chart(
     budget: float | None,
 ) -> Chart:
     shown = budget if budget is not None and budget <= max(values) * BUDGET_IN_SIGHT else None
-    top, ticks = _scale(max(*values, shown or 0.0), _dollars)
+    top, ticks = _scale(max(*values, shown or 0.0), 0.0001, _dollars)
     note = "" if budget is None else f"of {money(budget)}" + (" (off scale)" * (shown is None))
     paths = _shapes("value", draw(values, top))
     budget_y = None if shown is None else _y(shown, top)
@@ -126,8 +126,10 @@ def _money_chart(
     return Chart(title, money(now), note, "spend", paths, ticks, readings, budget_y)
 
 
-def _scale(highest: float, label: Callable[[float], str]) -> tuple[float, list[tuple[float, str]]]:
-    step = 1.0 if highest in (0, 1) else round_step(max(highest / 4, 1e-4))  # no half a GPU
+def _scale(
+    highest: float, least_step: float, label: Callable[[float], str]
+) -> tuple[float, list[tuple[float, str]]]:
+    step = round_step(max(highest / 4, least_step)) if highest else 1.0
     steps = max(math.ceil(highest / step - 1e-6), 1)
     return steps * step, [(_y(k, steps), label(k * step)) for k in range(steps + 1)]
 

@@ -18,7 +18,7 @@ from raytide.web.templating import environment
 
 STATES = ("busy", "idle", "starting", "launching", "queued", "draining", "terminating", "unknown")
 SPANS_S = {"15m": 900.0, "1h": 3600.0, "6h": 21600.0, "24h": 86400.0, "all": math.inf}
-ROWS = {"types": 10, "waiting": 5, "workers": 20, "events": 15, "jobs": 8}
+ROWS = {"types": 10, "waiting": 5, "workers": 20, "events": 10, "jobs": 5}
 PARAMETERS = ("q", "type", "state", "span", "plot", *ROWS)
 RESOURCES_PLOTTED = 4
 STALE_AFTER_S = 15.0
@@ -138,7 +138,9 @@ def _matching(nodes: Iterable[Json], query: Query) -> list[Json]:
 
 def _plots(seen: Seen, status: Json, query: Query) -> Json:
     history, span = seen.history, query["span"] if query["span"] in SPANS_S else "all"
-    end = history.changed_at if status["state"] == "down" else seen.read_at
+    end = seen.read_at
+    if status["state"] == "down":  # the teardown is the last thing that happened to it
+        end = seen.events[0]["time"] if seen.events else 0.0
     window = charts.Window.of(history, max(end, history.changed_at), SPANS_S[span])
     names = charts.resource_names(history)
     plotted, others = names[:RESOURCES_PLOTTED], names[RESOURCES_PLOTTED:]

@@ -6,6 +6,7 @@ const lost = document.getElementById("lost");
 const pointer = document.getElementById("pointer");
 let timer;
 let latest = 0;
+let pointing = { clientX: -1, clientY: -1 };
 let heardAt = new Date();
 
 const keyOf = (node) => `${node.nodeName} ${node.id || node.dataset?.key || ""}`;
@@ -62,8 +63,8 @@ async function update() {
   timer = setTimeout(() => document.hidden || update(), EVERY_MS);
   lost.hidden = !trouble;
   if (trouble) {
-    const when = heardAt.toLocaleTimeString();
-    const message = `This page has lost its server, and is as of ${when}. ${trouble}`;
+    const when = heardAt.toLocaleTimeString([], { hourCycle: "h23" });
+    const message = `This page has lost its server, and has not changed since ${when}. ${trouble}`;
     if (lost.textContent !== message) lost.textContent = message; // or it is read aloud each time
     return;
   }
@@ -71,6 +72,7 @@ async function update() {
   const page = new DOMParser().parseFromString(text, "text/html");
   document.title = page.title;
   patch(document.querySelector("main"), page.querySelector("main"));
+  showReading();
 }
 
 function show(search) {
@@ -95,8 +97,9 @@ document.addEventListener("click", async (event) => {
   if (hash) document.querySelector(hash).scrollIntoView();
 });
 
-document.addEventListener("pointermove", ({ target, clientX }) => {
-  const plot = target.closest?.(".plot");
+function showReading() {
+  const { clientX, clientY } = pointing;
+  const plot = document.elementFromPoint(clientX, clientY)?.closest(".plot");
   const box = plot?.getBoundingClientRect();
   const share = box ? (clientX - box.left) / box.width : -1;
   pointer.hidden = share < 0 || share >= 1;
@@ -107,6 +110,11 @@ document.addEventListener("pointermove", ({ target, clientX }) => {
   pointer.style.translate = `${clientX + scrollX}px ${box.top + scrollY}px`;
   pointer.style.height = `${box.height}px`;
   pointer.style.setProperty("--share", share);
+}
+
+document.addEventListener("pointermove", (event) => {
+  pointing = event;
+  showReading();
 });
 
 document.addEventListener("submit", (event) => event.preventDefault());
