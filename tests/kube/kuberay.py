@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import subprocess
 import sys
 import threading
@@ -97,7 +98,7 @@ class SidecarProcess(Daemon):
 
 
 class KubeRay:
-    """With autoscaling on, it creates the pods that are lacking and deletes only those named."""
+    """With autoscaling on, it creates what is lacking, and deletes what is named or has failed."""
 
     def __init__(self, handle):
         self._handle, self._owner = handle, names.Owner.of(handle.kind, handle.body)
@@ -131,16 +132,24 @@ class KubeRay:
         pods = self.stale or self.pods(group["groupName"])
         named = set(group.get("scaleStrategy", {}).get("workersToDelete") or ())
         size = max(group["minReplicas"], min(group["replicas"], group["maxReplicas"]))
+        replicas = {}
+        for pod in pods.values():
+            replicas.setdefault(pod.labels.get(names.REPLICA_NAME, pod.name), []).append(pod)
         with ThreadPoolExecutor(4) as pool:
-            for name in named & pods.keys() - self.spared:
-                path = names.POD.path(self._owner.namespace, name)
-                pool.submit(self._api.delete, path, pods[name].uid)
-            for _ in range(size - len(pods.keys() - named)):
-                pool.submit(self._create, group, "worker")
+            for hosts in replicas.values():
+                if not any(pod.name in named or pod.ended for pod in hosts):
+                    size -= 1
+                    continue
+                for pod in (pod for pod in hosts if pod.name not in self.spared):
+                    pool.submit(self._api.delete, names.POD.path(pod.namespace, pod.name), pod.uid)
+            for _ in range(size):
+                replica = {names.REPLICA_NAME: secrets.token_hex(4)}
+                for _ in range(count := group.get("numOfHosts", 1)):
+                    pool.submit(self._create, group, "worker", replica if count > 1 else {})
 
-    def _create(self, group, role):
+    def _create(self, group, role, marks=()):
         name, cluster = group.get("groupName", names.HEAD_GROUP), self._owner.name
-        labels = {names.CLUSTER: cluster, names.NODE_TYPE: role, names.GROUP: name}
+        labels = {names.CLUSTER: cluster, names.NODE_TYPE: role, names.GROUP: name, **dict(marks)}
         metadata = self._owner.metadata(
             "", {"generateName": f"{cluster}-{name}-", "labels": labels}
         )

@@ -174,6 +174,27 @@ def test_a_stuck_deletion_and_a_reordered_list_hold_up_no_other_group(scene_of):
     scene.wait(lambda: not scene.sidecar.problem("deletions"))
 
 
+def test_a_group_that_crashes_gives_way_and_a_replica_goes_only_when_all_its_hosts_are_idle(
+    scene_of,
+):
+    """Scenarios 53 and 54. KubeRay replaces each pod that fails, and would do so for ever."""
+    broken = manifests.template(image="crashes", pod=stand_in.POD, price=0.1)
+    groups = manifests.group("broken", pod=broken), group("tpu", most=2, price=1, numOfHosts=4)
+    scene = scene_of("slices", *groups)
+    scene.head.floor = 1
+    scene.sidecar.start()
+    scene.wait(lambda: len(scene.operator.pods("tpu").keys() & scene.head.nodes.keys()) == 4)
+    hosts = sorted(scene.operator.pods("tpu"))
+    assert scene.group("tpu")["replicas"] == 1
+    scene.head.busy, scene.head.floor = {hosts[2]}, 0
+    scene.wait_for_workers(broken=0)
+    scene.after_some_looks(20)
+    assert {scene.head.nodes[name].status for name in hosts} == {stand_in.IDLE}
+    assert (sorted(scene.operator.pods()), scene.named("tpu")) == (hosts, [])
+    scene.head.busy = set()
+    scene.wait_for_workers(tpu=0)
+
+
 def test_a_budget_outlives_the_heads_pod_and_suspends_the_cluster_once_it_is_spent(scene_of):
     budget = {"max_total_cost": 1000, "on_max_total_cost": "tear_down"}
     scene = scene_of("spent", group("a", 1, price=3600), settings=budget)

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from raytide.config.document import Document, parse_all
-from raytide.config.manifests.load import cluster_spec
+from raytide.config.manifests.load import check, cluster_spec
 from raytide.config.manifests.sidecar import scaling_part, sidecar_config
-from raytide.errors import ClusterError
+from raytide.errors import ClusterError, ConfigError
 from raytide.kube import names
 from raytide.kube.pods import Snag
 from raytide.model.provider import TAG_BATCH, TAG_NODE_TYPE, TAG_UID
@@ -20,6 +20,7 @@ from raytide.providers.kuberay.courier import Orders
 from tests import manifests
 from tests.contract import ProviderContract
 from tests.manifests import SAMPLES, cluster, template
+from tests.support import ROOT
 from tests.unit.test_kuberay_model import UID, World
 
 SAMPLE = Path(__file__).parent / "data/kuberay-book-format-1.json"
@@ -293,3 +294,12 @@ def test_the_sidecars_own_writes_are_no_edit_and_the_operator_accepts_its_ledger
 def test_kuberays_samples_are_read(file):
     documents = [found.data for found in parse_all(file.read_bytes(), file.name)]
     assert config_of(next(filter(names.RAY_CLUSTER.describes, documents))).worker_types
+
+
+def test_a_manifest_that_runs_the_sidecar_is_validated_as_the_sidecar_reads_it():
+    text = (ROOT / "examples/kubernetes/sidecar.yaml").read_bytes()
+    text += b"  tlsOptions: {enabled: true}\n"
+    name, config, warnings = check(names.RAY_CLUSTER, parse_all(text, "it")[0])
+    assert (name, config.provider, warnings) == ("demo", "kuberay", [])
+    with pytest.raises(ConfigError, match=r"it:\d+: .*maxReplicas"):
+        check(names.RAY_CLUSTER, parse_all(text.replace(b"Replicas: 10", b"Replicas: x"), "it")[0])

@@ -1,16 +1,19 @@
 """From an object of the API, or from a file of manifests, to what the operator runs."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from raytide.config.document import Document, parse_all
 from raytide.config.fields import validate
 from raytide.config.manifests.kuberay import read_kuberay
+from raytide.config.manifests.kuberay_schema import RayClusterSpec
 from raytide.config.manifests.legacy import read_legacy
 from raytide.config.manifests.rayjob import JobSpec, read_rayjob
 from raytide.config.manifests.reading import Loose, Metadata, ObjectName, refusal
+from raytide.config.manifests.sidecar import runs_our_sidecar, scaling_part, sidecar_config
 from raytide.config.manifests.spec import ClusterSpec
 from raytide.errors import ConfigError
-from raytide.kube.names import LEGACY_CLUSTER, RAY_JOB, RESOURCES, Json, Kind
+from raytide.kube.names import LEGACY_CLUSTER, RAY_CLUSTER, RAY_JOB, RESOURCES, Json, Kind
 from raytide.model.config import ClusterConfig
 
 
@@ -43,7 +46,10 @@ def job_spec(document: Document) -> JobSpec:
 def check(kind: Kind, document: Document) -> tuple[str, ClusterConfig | None, list[str]]:
     """Its name, its cluster if it has one, and its warnings. Here a bad group is an error."""
     job = job_spec(document) if kind is RAY_JOB else None
-    cluster = job.cluster if job else cluster_spec(document)
+    if kind is RAY_CLUSTER and runs_our_sidecar(document.data):
+        cluster: ClusterSpec | None = _as_the_sidecar_reads_it(document)
+    else:
+        cluster = job.cluster if job else cluster_spec(document)
     for problem in cluster.bad_groups.values() if cluster else ():
         raise ConfigError(problem)
     ignored = job.ignored if job else cluster.ignored if cluster else ()
@@ -53,6 +59,13 @@ def check(kind: Kind, document: Document) -> tuple[str, ClusterConfig | None, li
         cluster.config if cluster else None,
         [*ignored, *(cluster.config.warnings if cluster else ())],
     )
+
+
+def _as_the_sidecar_reads_it(document: Document) -> ClusterSpec:
+    resource = validate(AnyName, document, document.data)
+    validate(RayClusterSpec, document, resource.spec, ["spec"])  # a file has passed no CRD
+    spec = cluster_spec(replace(document, data=scaling_part(document.data)))
+    return replace(spec, config=sidecar_config(spec, resource.metadata.name), ignored=())
 
 
 def is_manifest(documents: list[Document]) -> bool:

@@ -19,10 +19,17 @@ UNHONOURED = "idleTerminationOptions"
 SECURITY_VARIABLES = ("RAY_USE_TLS", "RAY_AUTH_")
 
 
+def runs_our_sidecar(body: Json) -> bool:
+    spec = body.get("spec")
+    options = spec.get("autoscalerOptions") if isinstance(spec, dict) else None
+    words = str(_only(options, ("command", "args")))
+    return "raytide" in words and "kuberay-autoscaler" in words
+
+
 def scaling_part(body: Json) -> Json:
-    """Of an object from the API. Even its name is for KubeRay to judge, so it gets another."""
+    """Even its name is for KubeRay to judge, so it gets another."""
     spec, annotations = body["spec"], body["metadata"].get("annotations") or {}
-    ours = {key: text for key, text in annotations.items() if key.lower().startswith(OURS)}
+    ours = {key: text for key, text in annotations.items() if str(key).lower().startswith(OURS)}
     return {
         "apiVersion": body["apiVersion"],
         "kind": body["kind"],
@@ -48,8 +55,8 @@ def sidecar_config(spec: ClusterSpec, name: str) -> ClusterConfig:
     return replace(config, name=name, worker_types=types, provider="kuberay", warnings=warnings)
 
 
-def _only(fields: Json | None, keys: tuple[str, ...]) -> Json:
-    return {key: value for key, value in (fields or {}).items() if key in keys}
+def _only(fields: object, keys: tuple[str, ...]) -> Json:
+    return {k: v for k, v in fields.items() if k in keys} if isinstance(fields, dict) else {}
 
 
 def _group(raw: Json | None, keys: tuple[str, ...]) -> Json:
