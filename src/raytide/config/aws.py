@@ -1,0 +1,52 @@
+"""The keys of `provider` for `type: aws`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from raytide.config.fields import Section, matching
+from raytide.config.schema import ProviderSection
+
+IGNORED: Mapping[str, str] = {
+    "cloudwatch": "Raytide does not set up CloudWatch. Install its agent in `setup_commands`",
+    "disable_launch_config_check": "a worker whose type was edited is always replaced once idle",
+    "disable_node_updaters": "every machine is set up over SSH",
+    "use_external_head_ip": "Ray honours it only on Azure",
+    "worker_liveness_check": "a worker that Ray has lost is always replaced",
+    "worker_rpc_drain": "a healthy worker is always drained before it is removed",
+}
+
+Region = Annotated[str, matching(r"[a-z]+(-[a-z]+)+-\d+", "must be a region, such as us-west-2.")]
+Zones = Annotated[
+    str, matching(r"[a-z0-9, -]*", "must be zones with commas between: us-west-2a,us-west-2b.")
+]
+# It also names a file in ~/.ssh.
+KeyName = Annotated[str, matching(r"[^/\x00-\x1f]{1,200}", "must be a short name with no `/`.")]
+
+
+class SecurityGroupSection(Section):
+    GroupName: str | None = None
+    IpPermissions: list[dict[str, Any]] = Field(default_factory=list)
+
+
+class KeyPairSection(Section):
+    key_name: KeyName | None = None
+
+
+class CredentialsSection(Section):
+    aws_access_key_id: str | None = Field(default=None, repr=False)
+    aws_secret_access_key: str | None = Field(default=None, repr=False)
+    aws_session_token: str | None = Field(default=None, repr=False)
+
+
+class AwsSection(ProviderSection):
+    tolerated = frozenset({*IGNORED, "_config_cache_path"})  # `ray up` adds the last
+
+    region: Region
+    availability_zone: Zones | None = None
+    cache_stopped_nodes: bool = True
+    use_internal_ips: bool = False
+    security_group: SecurityGroupSection | None = None
+    key_pair: KeyPairSection | None = None
+    aws_credentials: CredentialsSection | None = None
