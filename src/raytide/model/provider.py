@@ -59,6 +59,7 @@ class Machine:
     preempt_at: float | None = None  # when the cloud has said that it will take the machine back
     sold_out: bool = False  # it stopped because there was no room for it after all
     name: str = ""  # what Ray and people know it by, if that is not its id
+    public_address: str = ""  # for SSH from outside its network
 
 
 @dataclass(frozen=True, slots=True)
