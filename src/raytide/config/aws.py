@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, StrictBool
 
 from raytide.config.fields import Section, matching
 from raytide.config.schema import ProviderSection
@@ -45,8 +45,8 @@ class AwsSection(ProviderSection):
 
     region: Region
     availability_zone: Zones | None = None
-    cache_stopped_nodes: bool = True
-    use_internal_ips: bool = False
+    cache_stopped_nodes: StrictBool = True
+    use_internal_ips: StrictBool = False
     security_group: SecurityGroupSection | None = None
     key_pair: KeyPairSection | None = None
     aws_credentials: CredentialsSection | None = None

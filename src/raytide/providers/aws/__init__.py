@@ -1,0 +1,1 @@
+"""Bare machines on EC2."""

@@ -1,0 +1,126 @@
+"""EC2's instances, read as machines."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from raytide.model.provider import TAG_CLUSTER_NAME, TAG_UID, Machine
+from raytide.providers.aws.api import PAGE_SIZE, Api, Json, chunks, filters, tags_of
+from raytide.providers.aws.errors import AwsError
+
+# "true" while it is kept for reuse, then the new use while it is being started, then empty.
+TAG_CACHED = "raytide-cached"
+TAG_USE = "raytide-use"  # tells one use of an instance from the next
+TAG_SHORT_USES = "raytide-short-uses"  # how many in a row
+TAG_REPLICA = "raytide-replica"
+
+EXISTING = ("pending", "running", "stopping", "stopped", "shutting-down")
+ASKED_FOR = "Client.UserInitiatedShutdown"  # through the API, and not by the instance or by EC2
+SOLD_OUT = (
+    "Server.InsufficientInstanceCapacity",
+    "Server.SpotInstanceShutdown",
+    "Server.SpotInstanceTermination",
+)
+NOTICES = ("marked-for-termination", "marked-for-stop", "marked-for-hibernation")
+NOTICE_S = 120.0
+
+
+@dataclass(frozen=True, slots=True)
+class Instance:
+    id: str
+    state: str
+    tags: Mapping[str, str]
+    cause: str  # the code of its last change of state
+    detail: str
+    address: str
+    public_address: str
+    started_at: float
+    is_spot: bool
+    spot_request: str
+
+    @property
+    def machine_id(self) -> str:
+        return machine_id(self.id, self.tags.get(TAG_USE, ""))
+
+    @property
+    def is_up(self) -> bool:
+        return self.state in ("pending", "running")
+
+    @property
+    def is_cached(self) -> bool:
+        """The tag alone hides nothing: an instance that failed to stop has to stay in sight."""
+        if self.state not in ("stopping", "stopped"):
+            return False
+        if TAG_UID in self.tags:
+            mark = self.tags.get(TAG_CACHED, "")
+            return mark == "true" or (bool(mark) and self.cause == ASKED_FOR)
+        return self.cause == ASKED_FOR and not self.is_spot  # Ray marks its own with no tag
+
+    def belongs_to(self, name: str, uid: str) -> bool:
+        return self.tags.get(TAG_CLUSTER_NAME) == name and self.tags.get(TAG_UID, uid) == uid
+
+    def as_machine(self, preempt_at: float | None = None) -> Machine:
+        return Machine(
+            self.machine_id,
+            self.tags,
+            stopped=not self.is_up,
+            detail="" if self.is_up else self.detail or f"the instance is {self.state}",
+            address=self.address,
+            preempt_at=preempt_at,
+            sold_out=not self.is_up and self.cause in SOLD_OUT,
+            name=self.id,
+            public_address=self.public_address,
+        )
+
+
+def machine_id(instance_id: str, use: str) -> str:
+    return f"{instance_id}.{use}" if use else instance_id
+
+
+def instance_id(machine: str) -> str:
+    return machine.partition(".")[0]
+
+
+def describe(api: Api, wanted: Mapping[str, str | Sequence[str]]) -> list[Instance]:
+    reservations = api.pages(
+        "ec2:DescribeInstances", "Reservations", Filters=filters(wanted), MaxResults=PAGE_SIZE
+    )
+    found = {row["InstanceId"]: _read(row) for each in reservations for row in each["Instances"]}
+    return [found[key] for key in sorted(found)]
+
+
+def describe_ids(api: Api, ids: Sequence[str]) -> list[Instance]:
+    """By a filter, since one unknown id in `InstanceIds` fails the whole call."""
+    return [found for some in chunks(ids) for found in describe(api, {"instance-id": some})]
+
+
+def _read(row: Json) -> Instance:
+    reason = row.get("StateReason") or {}
+    return Instance(
+        id=row["InstanceId"],
+        state=row["State"]["Name"],
+        tags=tags_of(row),
+        cause=reason.get("Code", ""),
+        detail=reason.get("Message", ""),
+        address=row.get("PrivateIpAddress", ""),
+        public_address=row.get("PublicIpAddress", ""),
+        started_at=row["LaunchTime"].timestamp(),
+        is_spot=row.get("InstanceLifecycle") == "spot",
+        spot_request=row.get("SpotInstanceRequestId", ""),
+    )
+
+
+def spot_notices(api: Api) -> dict[str, float]:
+    """When EC2 takes each instance back. A notice is a courtesy, so a failure counts as none."""
+    try:
+        reply = api.call(
+            "ec2:DescribeSpotInstanceRequests",
+            Filters=filters({"status-code": NOTICES}),
+            MaxResults=PAGE_SIZE,
+        )
+    except AwsError:
+        return {}
+    return {
+        request["InstanceId"]: request["Status"]["UpdateTime"].timestamp() + NOTICE_S
+        for request in reply["SpotInstanceRequests"]
+        if "InstanceId" in request
+    }

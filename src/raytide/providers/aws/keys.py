@@ -1,0 +1,84 @@
+"""The key pair. Its private half is made on the user's machine, and AWS never sees it."""
+
+import os
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from raytide.errors import UsageError
+from raytide.providers.aws.api import Api, filters
+from raytide.providers.aws.journal import digest
+
+KEYGEN_TIMEOUT_S = 30
+
+
+def key_path(api: Api, name: str) -> Path:
+    return api.home / ".ssh" / f"{name}.pem"
+
+
+def ensure_key_pair(api: Api, private_key: str, name: str) -> tuple[str, str]:
+    """Returns its name and the private key's path. Either is chosen here if it is empty."""
+    if private_key:
+        path = api.home / private_key[2:] if private_key.startswith("~/") else Path(private_key)
+    else:
+        path = key_path(api, name or f"raytide-{api.region}")
+    if name and _exists(api, name):
+        if not path.exists():
+            raise UsageError(
+                f"The key pair `{name}` exists in {api.region}, but {path} does not. "
+                "Name its private key in `auth.ssh_private_key`."
+            )
+        return name, str(path)
+    if not private_key and not path.exists():
+        _generate(path)
+    public = _public_half(path)
+    # Named after the key itself, so that the users of one account never take each other's.
+    name = name or f"raytide-{api.region}-{digest(public)[:12]}"
+    api.attempt(
+        "ec2:ImportKeyPair",
+        unless="InvalidKeyPair.Duplicate",
+        KeyName=name,
+        PublicKeyMaterial=public.encode(),
+    )
+    return name, str(path)
+
+
+def _exists(api: Api, name: str) -> bool:
+    return bool(api.call("ec2:DescribeKeyPairs", Filters=filters({"key-name": name}))["KeyPairs"])
+
+
+def _generate(path: Path) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        new = Path(folder, "key")
+        _keygen(path, "-q", "-t", "ed25519", "-N", "", "-C", "raytide", "-f", str(new))
+        with suppress(FileExistsError):  # another `up` was first, and its key stands
+            os.link(new, path)
+
+
+def _public_half(path: Path) -> str:
+    try:
+        line = _keygen(path, "-y", "-P", "", "-f", str(path))
+    except UsageError:
+        if not (beside := Path(f"{path}.pub")).exists():  # as for a key with a passphrase
+            raise
+        line = beside.read_text()
+    return " ".join(line.split()[:2])
+
+
+def _keygen(path: Path, *arguments: str) -> str:
+    try:
+        done = subprocess.run(
+            ["ssh-keygen", *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=KEYGEN_TIMEOUT_S,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UsageError(f"ssh-keygen cannot be run. Install OpenSSH's client. ({error})") from None
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2]
+        raise UsageError(f"The SSH key {path} cannot be used: {cause}")
+    return done.stdout

@@ -1,0 +1,65 @@
+"""After a teardown: removes what `up` made for this cluster alone, and says what still costs."""
+
+import time
+from contextlib import suppress
+
+from raytide.model.provider import TAG_CLUSTER_NAME, ProviderContext
+from raytide.providers.aws.api import Api, filters, patiently, tags_of
+from raytide.providers.aws.errors import AwsError
+from raytide.providers.aws.instances import EXISTING, Instance, describe
+from raytide.providers.aws.network import groups_made_for
+from raytide.providers.aws.role import remove_role
+
+POLL_S, MAX_POLLS = 3.0, 60
+
+
+def clean_up(api: Api, context: ProviderContext) -> list[str]:
+    name = context.cluster_name
+    left = _once_terminated(api, name)
+    # Another cluster of this name, or a cached instance, still needs both. They cost nothing.
+    if not left:
+        with suppress(AwsError):
+            for group in groups_made_for(api, name):
+                _remove_group(api, group)
+        with suppress(AwsError):
+            remove_role(api, name)
+
+    left = [each for each in left if each.state != "shutting-down"]
+    stopped = [each.id for each in left if not each.is_up]
+    running = [
+        each.id for each in left if each.is_up and each.belongs_to(name, context.cluster_uid)
+    ]
+    aws, notes = f"aws --region {api.region} ec2", []
+    for ids, what in ((running, "Running instances"), (stopped, "The disks of stopped instances")):
+        if ids:
+            command = f"{aws} terminate-instances --instance-ids {' '.join(ids)}"
+            notes.append(f"{what} still cost money. To delete them: {command}")
+    wanted = filters({f"tag:{TAG_CLUSTER_NAME}": name, "status": "available"})
+    for volume in api.pages("ec2:DescribeVolumes", "Volumes", Filters=wanted):
+        command = f"{aws} delete-volume --volume-id {volume['VolumeId']}"
+        owner = tags_of(volume).get("Name", name)
+        notes.append(
+            f"An unattached volume of {volume['Size']} GiB, from {owner}, still costs money. "
+            f"To delete it: {command}"
+        )
+    return notes
+
+
+def _once_terminated(api: Api, name: str) -> list[Instance]:
+    """An instance holds its group and its volumes until it has shut down."""
+    wanted = {f"tag:{TAG_CLUSTER_NAME}": [name], "instance-state-name": EXISTING}
+    for _ in range(MAX_POLLS):
+        left = describe(api, wanted)
+        if not any(each.state == "shutting-down" for each in left):
+            break
+        time.sleep(POLL_S)
+    return left
+
+
+def _remove_group(api: Api, group: str) -> None:
+    # Clusters may share a group by its name.
+    if not describe(api, {"instance.group-id": group, "instance-state-name": EXISTING}):
+        patiently(
+            lambda: api.call("ec2:DeleteSecurityGroup", GroupId=group),
+            lambda error: error.code == "DependencyViolation",  # interfaces outlast instances
+        )

@@ -1,0 +1,125 @@
+"""Subnets in one VPC, and the security group."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from raytide.errors import UsageError
+from raytide.providers.aws.api import Api, Json, filters, patiently, tag_list, tags_of
+from raytide.providers.aws.parameters import groups_of, interfaces_of, subnets_of
+from raytide.providers.aws.policy import TAG_MADE_FOR
+
+PRIVATE_RANGES = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10")
+SOURCES = ("IpRanges", "Ipv6Ranges", "PrefixListIds", "UserIdGroupPairs")
+
+
+def zones_of(settings: Mapping[str, Any], config: Mapping[str, Any]) -> list[str]:
+    """In order of preference. Empty if any will do."""
+    placed = (config.get("Placement") or {}).get("AvailabilityZone")
+    text = placed or settings.get("availability_zone") or ""
+    return [zone for part in text.split(",") if (zone := part.strip())]
+
+
+def choose_subnets(
+    api: Api, settings: Mapping[str, Any], configs: Mapping[str, Json]
+) -> tuple[str, dict[str, list[str]]]:
+    """The cluster's VPC, and the subnets for each type that names none."""
+    subnets = api.pages("ec2:DescribeSubnets", "Subnets")
+    vpcs = _named_vpcs(api, subnets, configs)
+    if len(vpcs) > 1:
+        raise UsageError(
+            f"The file's subnets and security groups are in {' and '.join(sorted(vpcs))}. "
+            "Keep them to one VPC."
+        )
+    usable = {
+        name: [s for s in _usable(subnets, settings, config) if not vpcs or s["VpcId"] in vpcs]
+        for name, config in configs.items()
+        if not subnets_of(config)
+    }
+    default = {subnet["VpcId"] for subnet in subnets if subnet.get("DefaultForAz")}
+    candidates = vpcs or {subnet["VpcId"] for subnet in subnets}
+    for vpc in sorted(candidates, key=lambda vpc: (vpc not in default, vpc)):
+        chosen = {
+            name: [subnet["SubnetId"] for subnet in found if subnet["VpcId"] == vpc]
+            for name, found in usable.items()
+        }
+        if all(chosen.values()):
+            return vpc, chosen
+    names = [name for name, found in usable.items() if not found] or list(usable)
+    place = ", ".join(zones_of(settings, configs[names[0]])) or api.region
+    raise UsageError(
+        f"No subnet in {place} suits the type `{names[0]}`. It has to be in the same VPC as the "
+        "other types, and to give public addresses unless `provider.use_internal_ips` is true."
+    )
+
+
+def _named_vpcs(api: Api, subnets: Sequence[Json], configs: Mapping[str, Json]) -> set[str]:
+    vpc_of = {subnet["SubnetId"]: subnet["VpcId"] for subnet in subnets}
+    if groups := sorted({group for config in configs.values() for group in groups_of(config)}):
+        vpc_of |= {g["GroupId"]: g["VpcId"] for g in _groups(api, {"group-id": groups})}
+    named = [*groups, *(subnet for config in configs.values() for subnet in subnets_of(config))]
+    if missing := [name for name in named if name not in vpc_of]:
+        raise UsageError(f"`{missing[0]}` does not exist in {api.region}. Correct `node_config`.")
+    return {vpc_of[name] for name in named}
+
+
+def _usable(subnets: Sequence[Json], settings: Mapping[str, Any], config: Json) -> list[Json]:
+    zones = zones_of(settings, config)
+    any_will_do = settings.get("use_internal_ips") or any(
+        each.get("AssociatePublicIpAddress") for each in interfaces_of(config)
+    )
+    return [
+        subnet
+        for zone in dict.fromkeys(zones) or sorted({s["AvailabilityZone"] for s in subnets})
+        for subnet in sorted(subnets, key=lambda subnet: subnet["SubnetId"])
+        if subnet["AvailabilityZone"] == zone and subnet["State"] == "available"
+        if any_will_do or subnet.get("MapPublicIpOnLaunch")
+    ]
+
+
+def ensure_group(api: Api, settings: Mapping[str, Any], cluster_name: str, vpc: str) -> str:
+    """A group of that name that Raytide did not make is used as it is."""
+    given = settings.get("security_group") or {}
+    name = given.get("GroupName") or f"raytide-{cluster_name}"
+
+    def find_or_create() -> tuple[str, bool]:
+        for group in _groups(api, {"vpc-id": vpc}):
+            if group["GroupName"].lower() == name.lower():  # as EC2 compares them
+                return group["GroupId"], TAG_MADE_FOR in tags_of(group)
+        tags = tag_list({TAG_MADE_FOR: cluster_name})
+        reply = api.call(
+            "ec2:CreateSecurityGroup",
+            GroupName=name,
+            Description="Ray nodes, by Raytide",
+            VpcId=vpc,
+            TagSpecifications=[{"ResourceType": "security-group", "Tags": tags}],
+        )
+        return reply["GroupId"], True
+
+    group, is_ours = patiently(find_or_create, lambda e: e.code == "InvalidGroup.Duplicate")
+    authorize = partial(
+        api.attempt, "ec2:AuthorizeSecurityGroupIngress", unless="InvalidPermission.Duplicate"
+    )
+    for rule in _rules(settings, group) if is_ours else ():
+        add = partial(authorize, GroupId=group, IpPermissions=[rule])
+        patiently(add, lambda error: error.code == "InvalidGroup.NotFound")
+    return group
+
+
+def _rules(settings: Mapping[str, Any], group: str) -> Iterator[Json]:
+    """One source in each, since a call fails whole if any part of it is there already."""
+    yield {"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": group}]}
+    for cidr in PRIVATE_RANGES if settings.get("use_internal_ips") else ("0.0.0.0/0",):
+        yield {"IpProtocol": "tcp", "FromPort": 22, "ToPort": 22, "IpRanges": [{"CidrIp": cidr}]}
+    for rule in (settings.get("security_group") or {}).get("IpPermissions") or ():
+        rest = {key: value for key, value in rule.items() if key not in SOURCES}
+        rest["IpProtocol"] = str(rule.get("IpProtocol", "")).lower()
+        yield from (rest | {key: [source]} for key in SOURCES for source in rule.get(key) or ())
+
+
+def groups_made_for(api: Api, cluster_name: str) -> list[str]:
+    return [group["GroupId"] for group in _groups(api, {f"tag:{TAG_MADE_FOR}": cluster_name})]
+
+
+def _groups(api: Api, wanted: Mapping[str, str | Sequence[str]]) -> list[Json]:
+    return api.pages("ec2:DescribeSecurityGroups", "SecurityGroups", Filters=filters(wanted))

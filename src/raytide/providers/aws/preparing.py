@@ -1,0 +1,111 @@
+"""Fills in what a cluster file and its launch templates leave open."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+from raytide.errors import UsageError
+from raytide.providers.aws.api import Api, Json
+from raytide.providers.aws.catalog import Catalog
+from raytide.providers.aws.keys import ensure_key_pair, key_path
+from raytide.providers.aws.network import choose_subnets, ensure_group
+from raytide.providers.aws.parameters import Templates, groups_of, has_head_role, interfaces_of
+from raytide.providers.aws.role import ensure_role
+
+# The keys of `node_config` that are read here, and not only passed on.
+MAPPINGS = (
+    "CpuOptions",
+    "IamInstanceProfile",
+    "InstanceMarketOptions",
+    "LaunchTemplate",
+    "Placement",
+)
+LISTS = {
+    "NetworkInterfaces": dict,
+    "SecurityGroupIds": str,
+    "SubnetIds": str,
+    "TagSpecifications": dict,
+}
+
+
+def prepare(
+    api: Api, templates: Templates, catalog: Catalog, cluster_name: str, file: Mapping[str, Any]
+) -> Json:
+    prepared = _unshared(file)
+    own: dict[str, Json] = {}
+    for name, node_type in prepared["available_node_types"].items():
+        given = {k: v for k, v in (node_type.get("node_config") or {}).items() if v is not None}
+        check_form(name, given)
+        node_type["node_config"] = own[name] = given
+        if given.get("LaunchTemplate"):
+            # By number, so that a new version shows as an edit and not as workers that differ.
+            given["LaunchTemplate"]["Version"] = str(templates.version(given)["VersionNumber"])
+    effective = {name: templates.effective(config) for name, config in own.items()}
+
+    # All that can find fault with the file comes before anything is created.
+    for name, config in effective.items():
+        if not config.get("InstanceType"):
+            raise UsageError(f"The type `{name}` needs an InstanceType in its `node_config`.")
+        if str(config.get("ImageId") or "").lower() in ("", "latest_dlami"):
+            own[name]["ImageId"] = catalog.image(config["InstanceType"])
+    unplaced = {name: config for name, config in effective.items() if not _is_placed(config)}
+    vpc, subnets = choose_subnets(api, prepared["provider"], unplaced) if unplaced else ("", {})
+    _fill_key(api, prepared, own, effective)
+
+    for name, ids in subnets.items():
+        own[name]["SubnetIds"] = ids
+    if ungrouped := [name for name, config in unplaced.items() if not groups_of(config)]:
+        group = ensure_group(api, prepared["provider"], cluster_name, vpc)
+        for name in ungrouped:
+            own[name]["SecurityGroupIds"] = [group]
+    head = prepared["head_node_type"]
+    if not effective[head].get("IamInstanceProfile") or has_head_role(effective[head]):
+        role = ensure_role(api, cluster_name, effective.values())
+        own[head]["IamInstanceProfile"] = {"Name": role}
+    return dict(prepared)
+
+
+def check_form(name: str, node_config: Mapping[str, Any]) -> None:
+    for key, value in node_config.items():
+        if key in MAPPINGS and not isinstance(value or {}, dict):
+            raise UsageError(f"`{key}` of the type `{name}` must be a mapping.")
+        if key in LISTS and value:
+            item = LISTS[key]
+            if not isinstance(value, list) or not all(isinstance(each, item) for each in value):
+                words = "ids" if item is str else "mappings"
+                raise UsageError(f"`{key}` of the type `{name}` must be a list of {words}.")
+
+
+def _unshared(value: Any) -> Any:
+    """A copy in which YAML's aliases are apart, so that the head's role reaches no other type."""
+    if isinstance(value, Mapping):
+        return {key: _unshared(each) for key, each in value.items()}
+    return [_unshared(each) for each in value] if isinstance(value, list) else deepcopy(value)
+
+
+def _is_placed(config: Json) -> bool:
+    """EC2 takes no subnet beside groups by name, or for an interface that exists."""
+    exists = any("NetworkInterfaceId" in each for each in interfaces_of(config))
+    return exists or bool(config.get("SecurityGroups"))
+
+
+def _fill_key(api: Api, file: Json, own: Mapping[str, Json], effective: Mapping[str, Json]) -> None:
+    auth = file["auth"] = file.get("auth") or {}
+    private_key = auth.get("ssh_private_key") or ""
+    # As in Ray, user data is trusted to install a key that the file names.
+    keyless = [
+        name
+        for name, config in effective.items()
+        if not config.get("KeyName") and not (private_key and config.get("UserData"))
+    ]
+    # One private key has to open every machine.
+    key_name = next((c["KeyName"] for c in effective.values() if c.get("KeyName")), "")
+    if key_name:
+        if not private_key and key_path(api, key_name).exists():
+            auth["ssh_private_key"] = str(key_path(api, key_name))
+    elif keyless:
+        wanted = (file["provider"].get("key_pair") or {}).get("key_name") or ""
+        key_name, path = ensure_key_pair(api, private_key, wanted)
+        auth["ssh_private_key"] = private_key or path
+    for name in keyless:
+        own[name]["KeyName"] = key_name

@@ -1,0 +1,109 @@
+"""The `aws` provider: bare EC2 instances, as a `Cloud`."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from raytide.model.cloud import Facts
+from raytide.model.config import NodeType
+from raytide.model.provider import (
+    TAG_CLUSTER_NAME,
+    TAG_KIND,
+    LaunchRequest,
+    LaunchResult,
+    Machine,
+    ProviderContext,
+)
+from raytide.providers.aws import instances, leftovers, preparing
+from raytide.providers.aws.api import Api
+from raytide.providers.aws.cache import Cache
+from raytide.providers.aws.catalog import Catalog
+from raytide.providers.aws.instances import ASKED_FOR, EXISTING, Instance
+from raytide.providers.aws.journal import Journal
+from raytide.providers.aws.launching import Launcher
+from raytide.providers.aws.network import zones_of
+from raytide.providers.aws.parameters import Templates, is_spot
+
+
+class AwsCloud:
+    # EC2 promises no bound. A machine that is later still is found by its tags.
+    listing_lag_s = 60.0
+
+    def __init__(self, context: ProviderContext, clock: Callable[[], float] = time.time) -> None:
+        self._context, self._clock = context, clock
+        self._api = api = Api(context.settings, context.environment)
+        self._templates, self._cache = Templates(api), Cache(api, context, clock)
+        self._catalog = Catalog(api, Path(context.state_dir, "catalog"), clock)
+        self._journal = Journal(Path(context.state_dir, "launches"), clock)
+        self._launcher = Launcher(api, context, self._templates, self._cache, self._journal, clock)
+
+    def prepare(self, file: Mapping[str, Any]) -> dict[str, Any]:
+        name = self._context.cluster_name
+        return preparing.prepare(self._api, self._templates, self._catalog, name, file)
+
+    def for_head(self, file: Mapping[str, Any]) -> dict[str, Any]:
+        """The head has its instance profile, so the user's own keys stay at home."""
+        copy = deepcopy(dict(file))
+        copy["provider"].pop("aws_credentials", None)
+        return copy
+
+    def facts(self, node_type: NodeType) -> Facts:
+        preparing.check_form(node_type.name, node_type.node_config)
+        config = self._templates.effective(node_type.node_config)
+        if not (name := config.get("InstanceType")):
+            return Facts()
+        resources = self._catalog.resources(config)
+        if is_spot(config):
+            zones = zones_of(self._context.settings, config)
+            return Facts(resources, self._catalog.spot_price(name, zones))
+        return Facts(resources, self._catalog.on_demand_price(name))
+
+    def launch(self, request: LaunchRequest) -> Mapping[str, LaunchResult]:
+        return self._launcher.launch(request)
+
+    def list(self) -> Sequence[Machine]:
+        found = self._find("worker")
+        has_spot = any(each.is_spot and each.is_up for each in found)
+        notices = instances.spot_notices(self._api) if has_spot else {}
+        return [each.as_machine(notices.get(each.id)) for each in found]
+
+    def head(self) -> Machine | None:
+        best = max(self._find("head"), key=lambda each: (each.is_up, each.started_at), default=None)
+        return best.as_machine() if best else None
+
+    def terminate(self, machine_ids: Sequence[str]) -> None:
+        """An instance that EC2 does not show yet is left, to be ended once it is listed."""
+        named = set(machine_ids)
+        found = instances.describe_ids(self._api, sorted(set(map(instances.instance_id, named))))
+        self._cache.end([each for each in self._in_sight(found) if each.machine_id in named])
+
+    def clean_up(self) -> Sequence[str]:
+        return leftovers.clean_up(self._api, self._context)
+
+    def _find(self, kind: str) -> Sequence[Instance]:
+        tags = {f"tag:{TAG_CLUSTER_NAME}": self._context.cluster_name, f"tag:{TAG_KIND}": kind}
+        found = instances.describe(self._api, {**tags, "instance-state-name": EXISTING})
+        # Just after a start, EC2 may still show the stop that came before it.
+        woken = self._journal.woken_since(self._clock() - self.listing_lag_s)
+        return [
+            replace(each, state="pending")
+            if each.machine_id in woken and each.state == "stopped" and each.cause == ASKED_FOR
+            else each
+            for each in self._in_sight(found)
+        ]
+
+    def _in_sight(self, found: Sequence[Instance]) -> Sequence[Instance]:
+        """Ours, and not ended. One that EC2 is ending shows for a moment, to tell why."""
+        superseded = self._journal.superseded()
+        return [
+            each
+            for each in found
+            if each.belongs_to(self._context.cluster_name, self._context.cluster_uid)
+            and not each.is_cached
+            and each.machine_id not in superseded
+            and each.state != "terminated"
+            and (each.state, each.cause) != ("shutting-down", ASKED_FOR)
+        ]
