@@ -1,0 +1,1 @@
+"""Runs Ray's own `NodeProvider` classes as a `Cloud`."""

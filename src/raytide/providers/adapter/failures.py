@@ -1,0 +1,100 @@
+"""Turns whatever Ray's providers raise into an outcome, and a message without secrets."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from raytide.errors import ClusterError
+from raytide.files import LOG_DECORATION
+from raytide.model.provider import Outcome
+
+MAX_MESSAGE_LENGTH = 500
+MIN_SECRET_LENGTH = 4
+# An external class may keep a secret under any name, so all other settings are hidden.
+PUBLIC_SETTINGS = re.compile(
+    r"type|module|region|location|availability_zone|zone_\w+|project_id|resource_group|namespace"
+    r"|coordinator_address"
+)
+# In order: a rate limit is often worded as a quota, and either may come with a 403.
+SIGNS = (
+    (
+        Outcome.THROTTLED,
+        r"throttl|Request_?Limit_?Exceeded|rate.?limit|TooManyRequests"
+        r"|Quota exceeded for quota metric",
+    ),
+    (
+        Outcome.OVER_QUOTA,
+        r"quota|(Vcpu|Instance|Volume|Address)LimitExceeded|MaxSpotInstanceCountExceeded",
+    ),
+    (
+        Outcome.NO_CAPACITY,
+        r"Insufficient\w*(Capacity|Addresses)|RESOURCE_POOL_EXHAUSTED|stockout|NoStock"
+        r"|AllocationFailed|Overconstrained|SkuNotAvailable|SpotMaxPriceTooLow"
+        r"|(no|no more|out of|insufficient|not enough) capacity",
+    ),
+    (
+        Outcome.REJECTED,
+        r"AuthFailure|Unauthori[sz]ed|AccessDenied|Authori[sz]ationFailed|ExpiredToken|Forbidden"
+        r"|PERMISSION_DENIED|CredentialsError|ClientAuthenticationError|RefreshError|OptInRequired"
+        r"|(?-i:\bInvalid(?!InstanceID|Chunk|Header)[A-Z]|\bUnsupported\b)|MissingParameter"
+        r"|ParamValidationError|HttpError 40[0134]|No available zones",
+    ),
+    (Outcome.THROTTLED, r"HttpError 429"),  # which GCP also sends for quotas and capacity
+)
+
+
+class Failure(ClusterError):
+    """A call into Ray's provider failed. `outcome` is what that means for a launch."""
+
+    def __init__(self, message: str, outcome: Outcome = Outcome.UNKNOWN) -> None:
+        super().__init__(message)
+        self.outcome = outcome
+
+
+def failure_of(error: BaseException, doing: str, settings: Mapping[str, Any]) -> Failure:
+    chain = list(_chain(error))
+    # `cli_logger.abort` and `sys.exit` say nothing themselves; the cause lies beneath them.
+    telling = next((e for e in chain if not _is_exit(e)), error)
+    text = f"{type(telling).__name__}: {telling}"
+    # An earlier error that was handled says nothing of this one, so only one is judged.
+    outcome = next((o for o, sign in SIGNS if re.search(sign, text, re.I)), Outcome.UNKNOWN)
+    message = f"Ray's `{settings.get('type')}` provider could not {doing}: {redact(text, settings)}"
+    return Failure(message, outcome)
+
+
+def redact(text: str, settings: Mapping[str, Any]) -> str:
+    private = {k: v for k, v in settings.items() if not PUBLIC_SETTINGS.fullmatch(k)}
+    forms = {f for s in _strings(private) for f in (s, repr(s)[1:-1], json.dumps(s)[1:-1])}
+    for secret in sorted(forms, key=len, reverse=True):
+        if len(secret) >= MIN_SECRET_LENGTH:
+            text = text.replace(secret, "***")
+    return " ".join(LOG_DECORATION.sub("", text).split())[:MAX_MESSAGE_LENGTH]
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(10):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _is_exit(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) or type(error).__name__.endswith("ClickException")
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _strings(item)
+    elif isinstance(value, str):
+        yield value
+        if value.lstrip().startswith("{"):  # GCP's credentials are JSON in a string
+            with suppress(ValueError):
+                yield from _strings(json.loads(value))
+    elif isinstance(value, int) and not isinstance(value, bool):
+        yield str(value)

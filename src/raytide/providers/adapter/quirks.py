@@ -1,0 +1,82 @@
+"""How Ray's providers differ behind their one interface."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from raytide.errors import UsageError
+from raytide.model.provider import TAG_NODE_NAME
+from raytide.providers.adapter.tags import ALIYUN_RULE, GCP_RULE, USUAL_RULE, Rule
+
+
+@dataclass(frozen=True, slots=True)
+class Sighting:
+    tags: Mapping[str, str]
+    address: str = ""
+    public_address: str = ""
+
+
+def _aws(instance: Any) -> Sighting:
+    tags = {tag["Key"]: tag["Value"] for tag in instance.tags}
+    if "Name" in tags:
+        tags[TAG_NODE_NAME] = tags.pop("Name")
+    return Sighting(tags, instance.private_ip_address or "", instance.public_ip_address or "")
+
+
+def _gcp(node: Any) -> Sighting:
+    return Sighting(node.get_labels(), node.get_internal_ip() or "", node.get_external_ip() or "")
+
+
+def _azure(node: Any) -> Sighting:
+    return Sighting(node["tags"], node.get("internal_ip") or "", node.get("external_ip") or "")
+
+
+def _aliyun(instance: Any) -> Sighting:
+    def first(addresses: Any) -> str:
+        return next(iter((addresses or {}).get("IpAddress") or ()), "")
+
+    tags = {t["TagKey"]: t.get("TagValue", "") for t in (instance.get("Tags") or {}).get("Tag", ())}
+    inner = (instance.get("VpcAttributes") or {}).get("PrivateIpAddress")
+    return Sighting(tags, first(inner), first(instance.get("PublicIpAddress")))
+
+
+@dataclass(frozen=True, slots=True)
+class Quirks:
+    rule: Rule = USUAL_RULE
+    listing_lag_s: float = 60.0
+    stops_by_default: bool | None = None  # `cache_stopped_nodes`; None where only the class knows
+    can_stop: bool = True
+    tags_at_launch: bool = True  # False where all but Ray's own tags are dropped
+    keeps_tags: bool = True  # False where they live only in the provider object
+    # A failure while it sets tags leaves a latch shut, on which the next attempt would hang.
+    jams: bool = False
+    # Reads an entry of the provider's `cached_nodes`, which its listing has just filled. Its own
+    # getters serve stale tags (AWS), list everything again for a missing address (AWS, GCP,
+    # Azure), or wait for one forever (Aliyun).
+    read: Callable[[Any], Sighting] | None = None
+    ssh_user: str = ""  # Ray's default
+
+
+QUIRKS = {
+    "aws": Quirks(stops_by_default=True, jams=True, read=_aws, ssh_user="ubuntu"),
+    "gcp": Quirks(GCP_RULE, stops_by_default=False, read=_gcp, ssh_user="ubuntu"),
+    # A deployment goes on without its caller, and makes its VMs last.
+    "azure": Quirks(listing_lag_s=180.0, stops_by_default=True, read=_azure, ssh_user="ubuntu"),
+    # An instance that is starting is not listed.
+    "aliyun": Quirks(
+        ALIYUN_RULE, 180.0, stops_by_default=True, tags_at_launch=False, jams=True, read=_aliyun
+    ),
+    "vsphere": Quirks(can_stop=False, tags_at_launch=False, keeps_tags=False, ssh_user="ray"),
+    # The coordinator serves one request at a time, from one file.
+    "local": Quirks(listing_lag_s=0.0, can_stop=False),
+    "external": Quirks(),
+}
+
+
+def quirks_of(settings: Mapping[str, Any]) -> Quirks:
+    kind = settings.get("type")
+    if kind not in QUIRKS:
+        raise UsageError(f"Ray has no provider `{kind}` to adapt. Use one of {', '.join(QUIRKS)}.")
+    if kind == "local" and not settings.get("coordinator_address"):
+        raise UsageError("Ray's `local` provider is used only with `provider.coordinator_address`.")
+    return QUIRKS[kind]
