@@ -156,7 +156,7 @@ def test_aliyun_machines_get_our_tags_after_their_launch(start, load, loses_repl
 
 
 def test_vsphere_machines_keep_their_ids_by_the_notes_alone(start, load, tmp_path):
-    module, vms = load("vsphere"), {"rays": RAYS_WORKER}
+    module, vms = load("vsphere", "kubernetes"), {"rays": RAYS_WORKER}
 
     def create_nodes(tags, count, config):
         vms["ours"] = RAYS_WORKER
