@@ -5,7 +5,7 @@ OLDEST_RAY := 2.46.0
 ISOLATE := $(shell scripts/isolated true >/dev/null 2>&1 && echo scripts/isolated)
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: install demo test test-slow test-oldest-ray test-install test-kube chaos lint pin chart
+.PHONY: install demo test test-slow test-oldest-ray test-install test-kube test-hosts chaos lint pin chart
 
 install: .venv/installed
 
@@ -38,6 +38,15 @@ test-install: install
 # On a cluster of its own, unless RAYTIDE_TEST_KUBECONFIG names one that can be thrown away.
 test-kube: install
 	scripts/with-kube $(BIN)/pytest tests/kube
+
+# What the test hosts install from, since they reach no registry.
+.venv/wheels: .venv/installed
+	rm -rf $@ $@.new
+	$(BIN)/python -m pip download --quiet --disable-pip-version-check -c requirements-dev.txt -d $@.new '.[aws]'
+	mv $@.new $@
+
+test-hosts: .venv/wheels
+	scripts/isolated $(BIN)/pytest tests/hosts
 
 chart: install
 	$(BIN)/python -m raytide.operator.chart deploy/helm/raytide

@@ -21,8 +21,8 @@ def write_private(path: Path, content: bytes) -> None:
 
 
 def open_private(path: Path) -> BinaryIO:
-    """An empty file for a process's output."""
-    return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
+    """An empty file for a process's output, which others may append to as well."""
+    return open(path, "wb", opener=lambda name, flags: os.open(name, flags | os.O_APPEND, 0o600))
 
 
 def tail(path: Path, size: int = TAIL_BYTES) -> str:

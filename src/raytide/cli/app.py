@@ -9,6 +9,9 @@ from raytide.cli.job_commands import beginner, jobs
 from raytide.cli.monitor import kuberay_autoscaler, monitor
 from raytide.cli.options import AsJson, ClusterName, Command, Context, File, Namespace, Yes
 
+INSTEAD = "In place of the file's."
+End = Annotated[str | None, typer.Argument(help="With no paths, all of file_mounts.")]
+
 app = typer.Typer(
     help="Run Ray clusters that scale on demand, mind prices and say why.",
     no_args_is_help=True,
@@ -47,11 +50,26 @@ app.add_typer(jobs, name="jobs")
 
 
 @app.command()
-def up(file: File, yes: Yes = False) -> None:
+def up(
+    file: File,
+    yes: Yes = False,
+    no_restart: Annotated[
+        bool, typer.Option("--no-restart", help="Leave Ray running, whatever has changed.")
+    ] = False,
+    restart_only: Annotated[
+        bool, typer.Option("--restart-only", help="Restart Ray, and run no set-up.")
+    ] = False,
+    min_workers: Annotated[int | None, typer.Option(metavar="N", min=0, help=INSTEAD)] = None,
+    max_workers: Annotated[int | None, typer.Option(metavar="N", min=0, help=INSTEAD)] = None,
+    cluster_name: Annotated[
+        str | None, typer.Option("--cluster-name", "-n", metavar="NAME", help=INSTEAD)
+    ] = None,
+) -> None:
     """Start a lasting cluster, or apply an edited file to it."""
     from raytide.cli.manage import up
 
-    up(file, yes)
+    limits = {"min_workers": min_workers, "max_workers": max_workers}
+    up(file, yes, {"cluster_name": cluster_name, **limits}, no_restart, restart_only)
 
 
 @app.command()
@@ -72,10 +90,42 @@ def list_(as_json: AsJson = False) -> None:
 
 @app.command("exec")
 def exec_(cluster: ClusterName, command: Command) -> None:
-    """Run a command here, with Ray's address and token set."""
-    from raytide.cli.manage import execute
+    """Run a command where the head is, with Ray's address and token set."""
+    from raytide.cli.enter import execute
 
     execute(cluster, command)
+
+
+@app.command()
+def attach(cluster: ClusterName) -> None:
+    """Open a shell where the head is, with Ray's address and token set."""
+    from raytide.cli.enter import attach
+
+    attach(cluster)
+
+
+@app.command()
+def rsync_up(cluster: ClusterName, source: End = None, target: End = None) -> None:
+    """Copy files to the head."""
+    from raytide.cli.enter import copy
+
+    copy(cluster, target, source, upward=True)
+
+
+@app.command()
+def rsync_down(cluster: ClusterName, source: End = None, target: End = None) -> None:
+    """Copy files from the head."""
+    from raytide.cli.enter import copy
+
+    copy(cluster, source, target, upward=False)
+
+
+@app.command()
+def get_head_ip(cluster: ClusterName) -> None:
+    """Print the address at which the head is reached."""
+    from raytide.cli.enter import head_ip
+
+    head_ip(cluster)
 
 
 @app.command()

@@ -1,18 +1,31 @@
-"""Commands that start, stop and enter a lasting cluster."""
+"""Commands that start and stop a lasting cluster."""
 
-import os
-import signal
+import contextlib
+import secrets
 import sys
+import threading
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import typer
 
 from raytide.cli import finding, render
-from raytide.cli.terminal import Progress, plain
+from raytide.cli.terminal import Progress
 from raytide.errors import UsageError
+from raytide.files import gist_of
 from raytide.local import home
-from raytide.local.cluster import Cluster, locate
+from raytide.local.cluster import Cluster, locate, start
+from raytide.local.head import HEAD
+from raytide.local.home import ClusterDir
+from raytide.local.remote.notes import Restart
 from raytide.model.text import plural
+
+RESTARTS = {
+    Restart.IF_CHANGED: " If the head's commands have changed, Ray restarts and its work is lost.",
+    Restart.ONLY: " Ray restarts, and its work is lost.",
+    Restart.NEVER: "",
+}
 
 
 def confirm(question: str, yes: bool) -> None:
@@ -21,17 +34,26 @@ def confirm(question: str, yes: bool) -> None:
         typer.confirm(question, abort=True, err=True)
 
 
-def up(file: Path, yes: bool) -> None:
+def up(
+    file: Path, yes: bool, overrides: dict[str, Any], no_restart: bool, restart_only: bool
+) -> None:
     from raytide.cli.offline import limits, load
+    from raytide.config.overrides import overridden
 
-    config = load(file)
-    record = home.cluster_dir(config.name).read()
-    running = record is not None and record.state == "up"
+    config = overridden(load(file), {k: v for k, v in overrides.items() if v is not None})
+    if restart_only and (no_restart or not config.remote):
+        raise UsageError(
+            "--restart-only is for machines that are reached by SSH, and not with --no-restart."
+        )
+    restart = Restart.ONLY if restart_only else Restart.NEVER if no_restart else Restart.IF_CHANGED
+    directory = home.cluster_dir(config.name)
+    running = (record := directory.read()) is not None and record.state == "up"
     action = f"Apply {file} to the running cluster" if running else "Start"
-    confirm(f"{action} {config.name}, with {limits(config)}?", yes)
-    with Progress() as progress:
+    risk = RESTARTS[restart] if config.remote and running else ""
+    confirm(f"{action} {config.name}, with {limits(config)}?{risk}", yes)
+    with Progress() as progress, _echoing(directory, progress, bool(config.remote)):
         progress.stage(f"Applying {file}" if running else f"Starting {config.name}")
-        cluster = Cluster.up(config)
+        cluster = start(Cluster, config, temporary=False, restart=restart)
     render.show(render.status_page(cluster.status()))
     if not running:
         name = cluster.name
@@ -41,6 +63,33 @@ def up(file: Path, yes: bool) -> None:
         )
 
 
+@contextlib.contextmanager
+def _echoing(directory: ClusterDir, progress: Progress, is_wanted: bool) -> Iterator[None]:
+    """Shows the output of the head's set-up as it comes."""
+    path, done = directory.output(HEAD), threading.Event()
+    record = directory.read()
+    if not (record and record.state == "up") and is_wanted:
+        path.unlink(missing_ok=True)  # an earlier cluster's
+    offset = path.stat().st_size if path.exists() else 0
+
+    def echo(offset: int) -> None:
+        is_last = False
+        while is_wanted and not is_last:
+            is_last = done.wait(0.2)
+            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+                file.seek(offset := offset if path.stat().st_size >= offset else 0)
+                while (line := file.readline()).endswith(b"\n"):
+                    offset += len(line)
+                    progress.line(gist_of(line.decode(errors="replace")))
+
+    (thread := threading.Thread(target=echo, args=(offset,), daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
 def down(name_or_file: str, yes: bool) -> None:
     directory = locate(name_or_file)
     if (monitor := finding.monitored(name_or_file)) and (monitor.pid or not directory.read()):
@@ -48,9 +97,14 @@ def down(name_or_file: str, yes: bool) -> None:
             f"{monitor.name} was not started by Raytide, only watched by `raytide monitor`. "
             "Take it down the way that it was started."
         )
-    if directory.read() is None and Path(name_or_file).is_file():
-        render.show(f"{directory.name} is not up.")
-        return
+    record = directory.read()
+    if Path(name_or_file).is_file() and (
+        record is None or (record.remote and record.state == "down")
+    ):
+        if not _recall(Path(name_or_file), directory.name, yes):
+            render.show(f"{directory.name} is not up.")
+            return
+        name_or_file, yes = directory.name, True
     cluster = Cluster.find(name_or_file)
     if not yes and sys.stdin.isatty() and (status := cluster.status())["state"] != "down":
         busy = sum(node["state"] == "busy" for node in status["nodes"])
@@ -63,19 +117,22 @@ def down(name_or_file: str, yes: bool) -> None:
         render.show(f"{cluster.name} is not up.")
     else:
         render.show(f"{cluster.name} is down.\n\n{render.bill(bill)}")
+        if bill["leftovers"]:
+            render.show("\nLeft over:\n" + "\n".join(f"  {text}" for text in bill["leftovers"]))
 
 
-def execute(name_or_file: str, command: list[str]) -> None:
-    environment = home.own_environment(os.environ) | Cluster.find(name_or_file).environment
-    if (record := locate(name_or_file).read()) and record.head_pod:
-        from raytide.local.head_pod import within
+def _recall(file: Path, name: str, yes: bool) -> bool:
+    """A remote cluster can be taken down from any machine that has its file."""
+    from raytide.config.load import load_config
+    from raytide.config.overrides import overridden
+    from raytide.local.startup import create
 
-        command, settings = within(record, command, sys.stdin.isatty())
-        environment = dict(os.environ) | settings
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that is inherited
-    try:
-        os.execvpe(command[0], command, environment)
-    except (OSError, ValueError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        print(f"raytide: cannot run {plain(command[0])}: {cause}", file=sys.stderr)
-        raise typer.Exit(127 if isinstance(error, FileNotFoundError) else 126) from None
+    if (config := load_config(file)).remote is None:
+        return False
+    config = overridden(config, {} if name == config.name else {"cluster_name": name})
+    confirm(f"{name} is not up from here. Look for its machines, and end any that are found?", yes)
+    directory = home.cluster_dir(config.name)
+    with directory.exclusive():
+        if (record := directory.read()) is None or record.state == "down":
+            create(directory, config, secrets.token_hex(6), {"state": "stopping"})
+    return True

@@ -2,24 +2,31 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from raytide.config import schema
+from raytide.config import older, schema
+from raytide.config.aws import IGNORED, AwsSection
 from raytide.config.document import Document, parse, read_file
 from raytide.config.fields import near_miss, nearest, validate
-from raytide.config.node_types import fingerprint, price_or_estimate
+from raytide.config.instance_types import guess_resources
+from raytide.config.node_types import fingerprint, price_or_estimate, sized
 from raytide.config.policy import policy_of
+from raytide.config.remote import HostsSection, flags_of, read_remote
+from raytide.config.remote import remarks as remote_remarks
 from raytide.config.schema import DEFAULT_MAX_WORKERS, ClusterFile, ProviderSection, TypeSection
 from raytide.errors import UsageError
-from raytide.model.config import PROVIDER_ENTRY_POINTS, ClusterConfig, NodeType
+from raytide.model.config import PROVIDER_ENTRY_POINTS, SSH_PROVIDERS, ClusterConfig, NodeType
+from raytide.model.recipe import Recipe
 from raytide.model.resources import amounts
 
 TYPES = "available_node_types"
-BUILT_IN = ("process", "kubernetes")
+BUILT_IN = ("process", "kubernetes", *SSH_PROVIDERS)
+SECTIONS: dict[str, type[ProviderSection]] = {"local": HostsSection, "aws": AwsSection}
 
 
 def load_config(path: str | os.PathLike[str]) -> ClusterConfig:
@@ -35,6 +42,9 @@ def parse_config(content: bytes, path: Path) -> ClusterConfig:
     document = parse(content, str(path))
     # A file for another provider is best told so before anything else.
     provider = _provider(document)
+    remarks, honoured = list[str](), frozenset[str]()
+    if provider.get("type") in SSH_PROVIDERS:
+        document, remarks = older.translated(document, provider)
     file = validate(ClusterFile, document, document.data)
     sections = file.available_node_types
     if file.head_node_type not in sections:
@@ -54,7 +64,12 @@ def parse_config(content: bytes, path: Path) -> ClusterConfig:
             f"Raise it to {least} or lower them.",
         )
     head = _node_type(document, file, file.head_node_type, file.head_node)
-    remarks, honoured = list[str](), frozenset[str]()
+    remote = None
+    if provider["type"] in SSH_PROVIDERS:
+        remote, honoured = read_remote(document, file, provider["type"], workers), schema.SETUP_KEYS
+        head = _over_ssh(head, remote.head, provider["type"])
+        workers = {n: _over_ssh(t, remote.workers[n], provider["type"]) for n, t in workers.items()}
+        remarks += [*remote_remarks(document, remote), *_provider_remarks(document, provider)]
     if provider["type"] == "kubernetes":
         from raytide.config.manifests import cluster_file
 
@@ -76,6 +91,7 @@ def parse_config(content: bytes, path: Path) -> ClusterConfig:
         provider_settings=provider,
         upscaling_speed=file.upscaling_speed,
         policy=policy_of(document, file.policy, head, workers),
+        remote=remote,
         source=str(path.absolute()),
         content=content,
         warnings=(*_warnings(document, workers, provider["type"], honoured), *remarks),
@@ -93,8 +109,9 @@ def _provider(document: Document) -> dict[str, Any]:
             message = f"the provider `{kind}` is not available. {nearest(kind, known)}"
             raise document.error(["provider", "type"], message)
     # Another package's provider has keys of its own.
-    ours = {k: v for k, v in given.items() if kind in BUILT_IN or k in ProviderSection.model_fields}
-    keys = ProviderSection
+    is_checked = kind in ("process", "kubernetes", "local", "aws")
+    ours = {k: v for k, v in given.items() if is_checked or k in ProviderSection.model_fields}
+    keys = SECTIONS.get(kind, ProviderSection)
     if kind == "kubernetes":
         from raytide.config.manifests.cluster_file import KubernetesSection
 
@@ -104,6 +121,20 @@ def _provider(document: Document) -> dict[str, Any]:
         message = "`provider.dashboard_port` is the same as `port`. Give it another."
         raise document.error(["provider", "dashboard_port"], message)
     return {**given, **section.model_dump(include=set(ProviderSection.model_fields)), "type": kind}
+
+
+def _over_ssh(node_type: NodeType, recipe: Recipe, provider: str) -> NodeType:
+    """Offline, a machine's size is a guess from its name. The controller asks the provider."""
+    guess = guess_resources(provider, node_type.node_config) | flags_of(recipe)
+    launched_with = fingerprint([node_type.fingerprint, recipe.essence])
+    return replace(sized(node_type, guess | dict(recipe.declared)), fingerprint=launched_with)
+
+
+def _provider_remarks(document: Document, provider: Mapping[str, Any]) -> Iterator[str]:
+    ignored = {"disable_node_updaters": "every machine is set up over SSH"}
+    for key, why in (ignored | dict(IGNORED if provider["type"] == "aws" else {})).items():
+        if provider.get(key):
+            yield document.at(["provider", key], f"`{key}` is ignored: {why.rstrip('.')}.")
 
 
 def _node_type(
@@ -162,6 +193,7 @@ def _max_workers(file: ClusterFile, name: str, section: TypeSection) -> int:
 def _warnings(
     document: Document, workers: Mapping[str, NodeType], provider: str, honoured: frozenset[str]
 ) -> Iterator[str]:
+    is_remote = provider in SSH_PROVIDERS
     unused = f"is ignored: the {provider} provider runs no {'such ' * bool(honoured)}set-up"
     for key, value in document.data.items():
         if key in schema.DROPPED_KEYS:
@@ -178,7 +210,8 @@ def _warnings(
                 message = f"`{key}` is a custom resource to Ray. Did you mean `{meant}`?"
                 yield document.at([TYPES, name, "resources", key], message)
         if name in workers and not workers[name].amounts:
-            yield document.at([TYPES, name], f"{name} has no `resources`, so no task fits it.")
+            then = "only a running cluster learns its size" if is_remote else "no task fits it"
+            yield document.at([TYPES, name], f"{name} has no `resources`, so {then}.")
 
 
 def check_unaltered(config: ClusterConfig) -> None:

@@ -3,8 +3,10 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 
-from raytide.model.resources import CPU, GPU
+from raytide.model.config import NodeType
+from raytide.model.resources import CPU, GPU, amounts
 
 # Dollars an hour, of the order of large clouds' on-demand prices. They only have to rank types.
 ESTIMATED_PRICES = {CPU: 0.035, GPU: 1.0, "TPU": 1.2, "neuron_cores": 0.4, "memory": 0.004 / 2**30}
@@ -13,6 +15,16 @@ ESTIMATED_PRICES = {CPU: 0.035, GPU: 1.0, "TPU": 1.2, "neuron_cores": 0.4, "memo
 def price_or_estimate(price: float | None, resources: Mapping[str, float]) -> float:
     estimate = sum(ESTIMATED_PRICES.get(name, 0) * amount for name, amount in resources.items())
     return round(estimate, 4) if price is None else price
+
+
+def sized(
+    node_type: NodeType, resources: Mapping[str, float], price: float | None = None
+) -> NodeType:
+    """With what was found out about it. A price from the file stands."""
+    if node_type.price_is_estimate:
+        hourly = price_or_estimate(price, resources)
+        node_type = replace(node_type, price_per_hour=hourly, price_is_estimate=price is None)
+    return replace(node_type, amounts=amounts(resources))
 
 
 def fingerprint(launched_with: object) -> str:

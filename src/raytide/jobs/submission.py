@@ -111,7 +111,7 @@ def _prepare(submission: Submission) -> tuple[Job, Request]:
         is_ours = False
     else:
         is_ours = bool(Cluster.find(target).environment)  # which refuses one that is down
-        is_near = not ((record := locate(target).read()) and record.head_pod)
+        is_near = not ((record := locate(target).read()) and record.head_is_elsewhere)
     if not is_ours and (limits.max_cost is not None or limits.fail_fast):
         raise UsageError(
             "A cost cap and failing fast need a cluster that Raytide scales: "

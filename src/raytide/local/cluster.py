@@ -3,23 +3,30 @@
 import difflib
 import os
 import secrets
+import time
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import Self, TypeVar
 
 from raytide.errors import UsageError
 from raytide.local import home, view
 from raytide.local.home import ClusterDir, Record
+from raytide.local.remote import notes
+from raytide.local.remote.notes import Restart
+from raytide.local.supervisor import SUPERVISOR
 from raytide.local.view import Json
 from raytide.model.config import ClusterConfig
-from raytide.processes import ProcessId
+from raytide.processes import ProcessId, running
+
+RECONNECT_S = 15.0
+C = TypeVar("C", bound="Cluster")
 
 # Modules that start and stop clusters are imported on use: they load the planner and the
 # config schema, and `status` should not wait for that.
 
 
 class Cluster:
-    """A handle on a cluster of this machine. Get one from `up`, `temporary` or `find`.
+    """A handle on a cluster. Get one from `up`, `temporary` or `find`.
 
     As a context manager, it takes the cluster down on the way out.
     """
@@ -30,18 +37,20 @@ class Cluster:
     @classmethod
     def up(cls, config: ClusterConfig) -> Self:
         """Start a cluster that lasts until it is taken down, or apply `config` to it."""
-        return cls._start(config, temporary=False)
+        return start(cls, config, temporary=False)
 
     @classmethod
     def temporary(cls, config: ClusterConfig) -> Self:
         """Start a fresh cluster that ends with this process at the latest, however that ends."""
-        return cls._start(config, temporary=True)
+        return start(cls, config, temporary=True)
 
     @classmethod
     def find(cls, name_or_file: str | os.PathLike[str]) -> Self:
         """The cluster with this name, or the one from this file. It may be down by now."""
         directory = locate(os.fspath(name_or_file))
         if record := directory.read():
+            if record.remote and record.state == "up":
+                _reconnect(directory, record)
             return cls(directory, record.uid)
         names = [other.name for other in home.cluster_dirs()]
         close = difflib.get_close_matches(directory.name, names, n=1)
@@ -59,9 +68,9 @@ class Cluster:
         if record.state != "up":
             raise UsageError(f"{self.name} is down. `raytide up FILE` starts it again.")
         return {
-            # A driver has to run on a node, so of a head in a pod only the Jobs API is of use here.
+            # A driver has to run on a node, so of a head elsewhere only the Jobs API is of use.
             "RAY_ADDRESS": f"http://{record.dashboard_address}"
-            if record.head_pod
+            if record.head_is_elsewhere
             else record.ray_address,
             "RAY_API_SERVER_ADDRESS": f"http://{record.dashboard_address}",
             **self._directory.settings(record),
@@ -72,11 +81,12 @@ class Cluster:
         return view.describe_cluster(self._directory, self._record())
 
     def down(self) -> Json | None:
-        """End every process of the cluster. Returns the bill, or None if it was down already."""
+        """End every node of the cluster. Returns the bill, or None if it was down already."""
         from raytide.local.teardown import tear_down
 
         ledger = tear_down(self._directory, self._uid)
-        return view.describe_bill(ledger) if ledger else None
+        left = record.leftovers if (record := self._directory.read()) else []
+        return view.describe_bill(ledger) | {"leftovers": left} if ledger else None
 
     def __enter__(self) -> Self:
         return self
@@ -92,26 +102,45 @@ class Cluster:
             raise UsageError(f"{self.name} is gone.")
         return record
 
-    @classmethod
-    def _start(cls, config: ClusterConfig, temporary: bool) -> Self:
-        from raytide.config.load import check_unaltered
-        from raytide.local import startup
 
-        check_unaltered(config)
-        uid, me = secrets.token_hex(6), ProcessId.of(os.getpid())
-        tie = {"owner": (me.pid, me.started)} if temporary else {}
-        try:
-            cluster = cls(*startup.claim_name(config, uid, **tie))
-            startup.await_ready(cluster._directory, is_new=cluster._uid == uid)
-        except UsageError:
-            raise
-        except BaseException:
-            # Only a cluster that this call created has this uid.
-            for directory in startup.possible_dirs(config.name, uid):
-                if (record := directory.read()) and record.uid == uid:
-                    cls(directory, uid).down()
-            raise
-        return cluster
+def start(
+    kind: type[C], config: ClusterConfig, temporary: bool, restart: Restart = Restart.IF_CHANGED
+) -> C:
+    from raytide.config.load import check_unaltered
+    from raytide.local import startup
+
+    check_unaltered(config)
+    uid, me = secrets.token_hex(6), ProcessId.of(os.getpid())
+    tie = {"owner": (me.pid, me.started)} if temporary else {}
+    try:
+        directory, found = startup.claim_name(config, uid, restart, **tie)
+        startup.await_ready(directory, is_new=found == uid)
+    except UsageError:
+        raise
+    except BaseException:
+        from raytide.local.teardown import tear_down
+
+        # Only a cluster that this call created has this uid.
+        for directory in startup.possible_dirs(config.name, uid):
+            if (record := directory.read()) and record.uid == uid:
+                tear_down(directory, uid, only_if_made_here=True)
+        raise
+    return kind(directory, found)
+
+
+def _reconnect(directory: ClusterDir, record: Record) -> None:
+    """A remote cluster goes on while this machine is off, so its tunnel is opened on demand."""
+    if running(directory.pid_file(SUPERVISOR)):
+        return
+    from raytide.local.startup import revive
+
+    with directory.exclusive():
+        if directory.read() == record:
+            (directory.path / "beat.json").unlink(missing_ok=True)
+            revive(directory, record)
+    deadline = time.monotonic() + RECONNECT_S
+    while not notes.beat(directory) and time.monotonic() < deadline:
+        time.sleep(0.1)
 
 
 def locate(name_or_file: str) -> ClusterDir:

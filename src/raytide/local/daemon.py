@@ -5,11 +5,12 @@ import logging
 import os
 import sys
 import time
-from dataclasses import replace
+from functools import partial
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from raytide.config.overrides import read_overridden
 from raytide.local.edits import Edits, head_drift
 from raytide.local.home import LOOPBACK, ClusterDir, Record
 from raytide.local.supervisor import CONTROLLER
@@ -61,21 +62,13 @@ def control(directory: ClusterDir, record: Record) -> None:
         while (left_s := until - time.monotonic()) > 0:
             wiring.turn(left_s)
         if wiring.controller.state.teardown:
-            _begin_stopping(directory, record, wiring.controller.state.teardown_reason)
-
-
-def _begin_stopping(directory: ClusterDir, record: Record, reason: str) -> None:
-    """A policy has begun the teardown. The supervisor sees this, and ends the head and us too."""
-    with directory.exclusive():
-        current = directory.read()
-        if current and (current.uid, current.state) == (record.uid, "up"):
-            directory.write(replace(current, state="stopping", stop_reason=reason))
+            directory.begin_stopping(record.uid, wiring.controller.state.teardown_reason)
 
 
 def _follow_edits(edits: Edits, record: Record, wiring: "Wiring") -> bool:
     """Returns whether one was refused."""
     config, error, controller = edits.config, edits.error, wiring.controller
-    edits.check(record.source)
+    edits.check(record.source, partial(read_overridden, record.overrides))
     if edits.config is not config:
         wiring.configure(edits.config)
         controller.flag("head", head_drift(record, edits.config))

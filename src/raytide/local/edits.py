@@ -11,7 +11,7 @@ from raytide.files import write_private
 from raytide.local.home import ClusterDir, Record
 from raytide.model.config import ClusterConfig
 
-LIVE_PROVIDER_KEYS = ("foreground_node_launch", "start_timeout_s")
+LIVE_PROVIDER_KEYS = ("foreground_node_launch", "start_timeout_s", "worker_ips")
 
 
 def saved_config(directory: ClusterDir) -> ClusterConfig:

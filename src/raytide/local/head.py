@@ -37,8 +37,9 @@ def system_config(max_workers: int) -> dict[str, int]:
 
 def start_head(directory: ClusterDir, record: Record) -> None:
     end_head(directory, record)
-    if record.head_pod:
-        command = [sys.executable, "-P", "-m", "raytide.local.head_pod", str(directory.path)]
+    if record.head_is_elsewhere:
+        keeper = "raytide.local.remote.keeper" if record.remote else "raytide.local.head_pod"
+        command = [sys.executable, "-P", "-m", keeper, str(directory.path)]
         _spawn(directory, record, command, own_environment(os.environ))
         return
     # Ray refuses to start where an earlier head's files are. They are kept for their logs.

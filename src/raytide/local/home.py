@@ -1,13 +1,15 @@
 """Where each cluster's files are, and the record that says how it was started."""
 
+import hashlib
 import json
 import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 from filelock import FileLock, Timeout
@@ -50,6 +52,9 @@ class Record:
     runner_command: list[str] = field(default_factory=list)
     # If the head is a pod: the Kubernetes login. The ports then lead to it through a tunnel.
     head_pod: dict[str, str] = field(default_factory=dict)
+    remote: bool = False  # its controller is on its head, and the ports lead there likewise
+    overrides: dict[str, Any] = field(default_factory=dict)  # of the file, by `up`'s options
+    leftovers: list[str] = field(default_factory=list)  # what still cost money after `down`
     state: str = "up"  # then "stopping", then "down"
     stop_reason: str = ""  # if it took itself down
     format: int = FORMAT
@@ -57,6 +62,10 @@ class Record:
     @property
     def temporary(self) -> bool:
         return bool(self.owner or self.runner_lock)
+
+    @property
+    def head_is_elsewhere(self) -> bool:
+        return self.remote or bool(self.head_pod)
 
     @property
     def ray_address(self) -> str:
@@ -101,11 +110,20 @@ class ClusterDir:
     def write(self, record: Record) -> None:
         write_private(self.record_file, json.dumps(asdict(record), indent=2).encode())
 
+    def begin_stopping(self, uid: str, reason: str) -> None:
+        """The cluster has ended itself. The supervisor sees this, and does the rest."""
+        with self.exclusive():
+            record = self.read()
+            if record and (record.uid, record.state) == (uid, "up"):
+                self.write(replace(record, state="stopping", stop_reason=reason))
+
     def access(self, record: Record, address: str) -> Access:
         return Access(address, self.token.read_text(), record.tls)
 
     def settings(self, record: Record) -> dict[str, str]:
         """What any Ray process of this cluster needs. The token is named, never shown."""
+        if record.remote and not self.token.stat().st_size:
+            return {"RAY_AUTH_MODE": "disabled"}
         return {
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN_PATH": str(self.token),
@@ -135,7 +153,10 @@ class ClusterDir:
 
 
 def home() -> Path:
-    return Path(os.environ.get("RAYTIDE_HOME") or platformdirs.user_state_dir("raytide")).absolute()
+    # KubeRay's sidecar may have no home, and shares this volume with the head.
+    in_sidecar = "/tmp/ray/raytide" if "RAY_HEAD_POD_NAME" in os.environ else ""
+    chosen = os.environ.get("RAYTIDE_HOME") or in_sidecar
+    return Path(chosen or platformdirs.user_state_dir("raytide")).absolute()
 
 
 def unwritable(error: OSError) -> UsageError:
@@ -160,3 +181,8 @@ def own_environment(environment: Mapping[str, str]) -> dict[str, str]:
     kept = {name: value for name, value in environment.items() if name not in FOREIGN_SETTINGS}
     ours, path = str(Path(sys.executable).parent), kept.get("PATH", os.defpath).split(os.pathsep)
     return kept | {"PATH": os.pathsep.join(dict.fromkeys([ours, *path]))}
+
+
+def uid_for(cluster_name: str) -> str:
+    """Of a cluster that outlives this machine's files. As for Ray, its name is its identity."""
+    return hashlib.sha256(f"monitor/{cluster_name}".encode()).hexdigest()[:12]

@@ -11,15 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from raytide import processes
+from raytide.bootstrap.sync import sources
+from raytide.config.load import at_home
 from raytide.errors import ClusterError, UsageError
 from raytide.files import current_directory, is_locked, last_words, write_private
 from raytide.local.edits import check_edit, saved_config
 from raytide.local.head import HEAD
 from raytide.local.home import ClusterDir, Record, cluster_dir, cluster_dirs, unwritable
 from raytide.local.ports import choose_ports
+from raytide.local.remote import notes
+from raytide.local.remote.notes import Restart
 from raytide.local.supervisor import CONTROLLER, SUPERVISOR, start_daemon
-from raytide.local.view import read_store
+from raytide.local.view import describe_cluster, head_serves, read_store
 from raytide.model.config import ClusterConfig
+from raytide.model.recipe import Remote
 from raytide.processes import ProcessId
 from raytide.providers.process.raystart import has_started
 from raytide.raylink.access import tls_from
@@ -36,11 +41,15 @@ def possible_dirs(name: str, uid: str) -> tuple[ClusterDir, ClusterDir]:
     return cluster_dir(name), cluster_dir(f"{name}-{uid[:6]}")
 
 
-def claim_name(config: ClusterConfig, uid: str, **tie: Any) -> tuple[ClusterDir, str]:
+def claim_name(
+    config: ClusterConfig, uid: str, restart: Restart = Restart.IF_CHANGED, **tie: Any
+) -> tuple[ClusterDir, str]:
     """Create the cluster, or apply `config` to it. Returns where it is, and its uid.
 
     `tie` is the fields of its record that make it end with something else.
     """
+    if config.remote:
+        _check_remote(config.remote)
     for directory in possible_dirs(config.name, uid):
         with directory.exclusive():
             record = directory.read()
@@ -49,18 +58,32 @@ def claim_name(config: ClusterConfig, uid: str, **tie: Any) -> tuple[ClusterDir,
             if record and (record.state != "down" or unread) and tie:
                 continue
             if record and record.state == "up":
-                _apply(directory, record, config)
+                _apply(directory, record, config, restart)
                 return directory, record.uid
             if record and record.state == "stopping":
                 from raytide.local.teardown import dismantle
 
                 dismantle(directory, record)
-            _create(directory, config, uid, tie)
+            create(directory, config, uid, tie)
+            if config.remote:
+                notes.place_order(directory, restart)
+            start_daemon(directory, SUPERVISOR)
             return directory, uid
     raise ClusterError(f"The names {config.name} and {directory.name} are both in use.")
 
 
-def _create(directory: ClusterDir, config: ClusterConfig, uid: str, tie: dict[str, Any]) -> None:
+def _check_remote(remote: Remote) -> None:
+    for program in ("ssh", "rsync"):
+        if shutil.which(program) is None:
+            raise UsageError(f"This provider needs `{program}`. Install it.")
+    for target, source in sources(remote.files, current_directory(), on_head=False).items():
+        if not source.exists():
+            raise UsageError(f"{source} does not exist, and file_mounts names it for {target}.")
+    if remote.login.key and not os.access(at_home(remote.login.key), os.R_OK):
+        raise UsageError(f"auth.ssh_private_key names {remote.login.key}, which cannot be read.")
+
+
+def create(directory: ClusterDir, config: ClusterConfig, uid: str, tie: dict[str, Any]) -> None:
     """Call with the cluster's lock held. If this raises UsageError, nothing was started."""
     others = [other.read() for other in cluster_dirs()]
     reserved = [p for r in others if r and r.state != "down" for p in r.ports.values()]
@@ -69,7 +92,7 @@ def _create(directory: ClusterDir, config: ClusterConfig, uid: str, tie: dict[st
     for name, path in tls.items():
         if not os.access(path, os.R_OK):
             raise UsageError(f"{name} names {path}, which cannot be read.")
-    login = {}
+    login, tls = {}, {} if config.remote else tls
     if config.provider == "kubernetes":
         from raytide.local.head_pod import check_login
 
@@ -96,21 +119,30 @@ def _create(directory: ClusterDir, config: ClusterConfig, uid: str, tie: dict[st
             created_at=time.time(),
             tls=tls,
             head_pod=login,
+            remote=config.remote is not None,
+            overrides=dict(config.overrides),
             **tie,
         )
     )
-    start_daemon(directory, SUPERVISOR)
 
 
-def _apply(directory: ClusterDir, record: Record, config: ClusterConfig) -> None:
+def _apply(directory: ClusterDir, record: Record, config: ClusterConfig, restart: Restart) -> None:
     """Call with the cluster's lock held. It also revives a cluster whose daemons have died."""
     if record.temporary:
         raise UsageError(
             f"A job's cluster is using the name {record.name}. Wait for it, or change cluster_name."
         )
     check_edit(saved_config(directory), config)
-    directory.write(replace(record, source=_watchable(config)))
+    record = replace(record, source=_watchable(config), overrides=dict(config.overrides))
+    directory.write(replace(record, working_dir=current_directory()) if record.remote else record)
     write_private(directory.config, config.content)
+    if record.remote:
+        notes.place_order(directory, restart)
+    revive(directory, record)
+
+
+def revive(directory: ClusterDir, record: Record) -> None:
+    """Call with the cluster's lock held."""
     if not processes.running(directory.pid_file(SUPERVISOR)):
         Path(record.temp_dir).mkdir(mode=0o700, exist_ok=True)  # a reboot clears it
         if Path(record.temp_dir).lstat().st_uid != os.getuid():
@@ -129,6 +161,8 @@ def await_ready(directory: ClusterDir, is_new: bool) -> None:
     timeout_s = POD_START_TIMEOUT_S if record and record.head_pod else START_TIMEOUT_S
     deadline = time.monotonic() + timeout_s
     while not is_ready(directory, is_new):
+        if record and record.remote and notes.outcome(directory) is None:
+            deadline = time.monotonic() + timeout_s  # each step of a set-up has its own
         if time.monotonic() > deadline:
             cause = holdup(directory)
             raise ClusterError(f"{directory.name} is not up after {timeout_s:.0f} s. {cause}")
@@ -144,15 +178,22 @@ def is_ready(directory: ClusterDir, is_new: bool) -> bool:
     if dead and is_new:
         cause = last_words(directory.output(dead[0])) or "it was killed"
         raise ClusterError(f"The {dead[0]} of {directory.name} failed to start: {cause}")
-    if dead or not has_started(directory.output(HEAD)):
+    digest = sha256(directory.config.read_bytes()).hexdigest()
+    if record.remote:
+        outcome = notes.outcome(directory)
+        if outcome and outcome.error:
+            raise ClusterError(f"{directory.name} could not be set up: {outcome.error}")
+        digest = outcome.digest if outcome else "none yet"
+    if dead or not head_serves(directory, record):
         return False
     status, _ = read_store(directory)
-    digest = sha256(directory.config.read_bytes()).hexdigest()
     return status.ready and status.config_digest == digest
 
 
 def holdup(directory: ClusterDir) -> str:
     """What keeps it from being ready, as far as anything says."""
+    if (record := directory.read()) and record.remote:
+        return " ".join(p["message"] for p in describe_cluster(directory, record)["problems"])
     dead = _dead_roles(directory)
     if not dead and has_started(directory.output(HEAD)):
         return " ".join(read_store(directory)[0].problems.values())

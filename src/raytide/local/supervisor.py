@@ -102,6 +102,8 @@ def supervise(directory: ClusterDir, record: Record) -> None:
         Ward(directory.pid_file(HEAD), lambda: start_head(directory, record), 1.0),
         Ward(directory.pid_file(CONTROLLER), lambda: start_daemon(directory, CONTROLLER), 0.0),
     ]
+    if record.remote:  # its one controller is on its head
+        wards.pop()
     watchdog, runner = Watchdog(directory.pid_file(CONTROLLER)), RunnerWatch(record)
     while (current := directory.read()) and current.uid == record.uid:
         orphaned = current.owner and not ProcessId(*current.owner).find()

@@ -3,32 +3,43 @@
 import contextlib
 import os
 import shutil
-import time
 from collections.abc import Mapping
 from dataclasses import replace
 
 import psutil
 
 from raytide import processes
+from raytide.control.ending import see_out
 from raytide.errors import ClusterError, RaytideError
 from raytide.local.edits import saved_config
 from raytide.local.head import end_every_node, end_head
 from raytide.local.home import ClusterDir, Record
+from raytide.local.remote import notes
 from raytide.local.supervisor import CONTROLLER, SUPERVISOR
 from raytide.local.wiring import Wiring
 from raytide.model.ledger import Ledger
-from raytide.model.plan import EventKind
-
-TIMEOUT_S = 600.0
 
 
-def tear_down(directory: ClusterDir, uid: str | None = None) -> Ledger | None:
+def tear_down(
+    directory: ClusterDir, uid: str | None = None, only_if_made_here: bool = False
+) -> Ledger | None:
     """Returns the final bill, or None if no such cluster was up."""
     with directory.exclusive():
         record = directory.read()
         if record is None or record.state == "down" or uid not in (None, record.uid):
             return None
+        if only_if_made_here:
+            _mark_if_found(directory, record)
         return dismantle(directory, record)
+
+
+def _mark_if_found(directory: ClusterDir, record: Record) -> None:
+    """A failed `up` must not end a remote cluster that was there before it."""
+    if record.remote:
+        processes.end(processes.running(directory.pid_file(SUPERVISOR)))
+        end_head(directory, record)
+        if not notes.read(directory, "launch"):
+            notes.write(directory, "spared", {"because": "its head was not launched from here"})
 
 
 def dismantle(directory: ClusterDir, record: Record) -> Ledger:
@@ -37,10 +48,15 @@ def dismantle(directory: ClusterDir, record: Record) -> Ledger:
     # The supervisor stays until the end: if we are killed, it finishes the job.
     processes.end(processes.running(directory.pid_file(CONTROLLER)))
     end_head(directory, record)
+    leftovers: list[str] = []
     try:
         with directory.role_lock(CONTROLLER):
             launched = directory.controlled.exists()
             ledger = _release_workers(directory, record) if launched else Ledger()
+            if record.remote and not notes.read(directory, "spared"):
+                from raytide.local.remote.ending import take_down
+
+                ledger, leftovers = take_down(directory, record, _environment(directory))
         if record.head_pod:
             from raytide.local.head_pod import remove
 
@@ -61,25 +77,15 @@ def dismantle(directory: ClusterDir, record: Record) -> Ledger:
     if record.owner:
         shutil.rmtree(directory.path)
     else:
-        directory.write(replace(record, state="down"))
+        directory.write(replace(record, state="down", leftovers=leftovers))
         directory.token.unlink(missing_ok=True)
     return ledger
 
 
 def _release_workers(directory: ClusterDir, record: Record) -> Ledger:
     wiring = Wiring(directory, record, saved_config(directory), None, _environment(directory))
-    controller, deadline = wiring.controller, time.monotonic() + TIMEOUT_S
     try:
-        controller.begin_teardown()
-        controller.announce(EventKind.CONTROLLER, "taking the cluster down")
-        while not controller.torn_down:
-            if time.monotonic() > deadline:
-                status = controller.status
-                left = [f"{n.id} ({n.reason.text})" for n in status.nodes] if status else []
-                causes = [*left[:10], *(status.problems.values() if status else ())]
-                raise ClusterError("; ".join(causes))
-            wiring.turn(0.05)
-        return controller.state.ledger
+        return see_out(wiring.controller, wiring.runner)
     finally:
         wiring.store.close()
 

@@ -8,6 +8,7 @@ from typing import Any
 from raytide.files import last_words
 from raytide.local.head import HEAD
 from raytide.local.home import ClusterDir, Record
+from raytide.local.remote import notes
 from raytide.local.supervisor import CONTROLLER, SUPERVISOR
 from raytide.model.history import Sample
 from raytide.model.ledger import Ledger
@@ -20,6 +21,10 @@ from raytide.providers.process.raystart import has_started
 from raytide.store.sqlite import SqliteStore
 
 Json = dict[str, Any]
+NO_SUPERVISOR = (
+    "The supervisor is not running, so nothing would restart the controller. "
+    "Run `raytide up` again."
+)
 
 
 def read_store(directory: ClusterDir) -> tuple[Status, Ledger]:
@@ -60,33 +65,63 @@ def read_history(directory: ClusterDir) -> tuple[list[Sample], float]:
         return [], 0.0
     with closing(SqliteStore(directory.store)) as store:
         samples = store.history()
-        watched = running(directory.pid_file(CONTROLLER))
+        watched = running(directory.pid_file(CONTROLLER)) or notes.beat(directory).get("pid")
         # The ledger changes last when the teardown stops the bill.
         until = time.time() if watched else store.report()[1].as_of
         return samples, max([until, *(sample.time for sample in samples[-1:])])
 
 
-def describe_cluster(directory: ClusterDir, record: Record) -> Json:
-    status, ledger = read_store(directory)
+def head_serves(directory: ClusterDir, record: Record) -> bool:
+    if record.remote:
+        return bool(notes.beat(directory))
+    return bool(running(directory.pid_file(HEAD))) and has_started(directory.output(HEAD))
+
+
+def _health(directory: ClusterDir, status: Status) -> tuple[str, dict[str, str], Json]:
+    """Of a cluster that is meant to be up: its state, its daemons' problems, its controller."""
     controller = ProcessId.read(directory.pid_file(CONTROLLER))
-    alive = bool(controller and controller.find())
-    problems = dict(status.problems) if record.state != "down" else {}
-    state = record.state
-    if state == "up" and not (alive and status.ready):
+    alive, state, problems = bool(controller and controller.find()), "up", {}
+    if not (alive and status.ready):
         booting = running(directory.pid_file(HEAD)) and not has_started(directory.output(HEAD))
         state = "starting" if booting or not status.config_digest else "degraded"
         if controller and not alive:
-            problems["controller"] = (
-                "The controller is not running, so this is the last that it saw. "
-                "If it does not come back by itself, run `raytide up` again. "
-                + last_words(directory.output(CONTROLLER))
-            ).strip()
+            problems["controller"] = _no_controller(last_words(directory.output(CONTROLLER)))
     if state == "up" and not running(directory.pid_file(SUPERVISOR)):
         state = "degraded"
-        problems["supervisor"] = (
-            "The supervisor is not running, so nothing would restart the controller. "
-            "Run `raytide up` again."
-        )
+        problems["supervisor"] = NO_SUPERVISOR
+    return state, problems, {"pid": controller.pid if controller else None, "alive": alive}
+
+
+def _health_on_head(directory: ClusterDir, status: Status) -> tuple[str, dict[str, str], Json]:
+    beat, problems = notes.beat(directory), notes.read(directory, "problems")
+    controller = {"pid": beat.get("pid"), "alive": bool(beat.get("pid"))}
+    if notes.outcome(directory) is None:
+        return "starting", {}, controller
+    if not beat:
+        cause = problems.get("tunnel", "The head cannot be reached")
+        problems["tunnel"] = f"{cause.rstrip('.')}. This is the last that was seen."
+    elif not beat["pid"]:
+        problems["controller"] = _no_controller(beat["last_words"])
+    elif not beat["supervised"]:
+        problems["supervisor"] = NO_SUPERVISOR
+    is_well = beat.get("pid") and beat["supervised"] and status.ready
+    return "up" if is_well else "degraded", problems, controller
+
+
+def _no_controller(said: str) -> str:
+    return (
+        "The controller is not running, so this is the last that it saw. "
+        f"If it does not come back by itself, run `raytide up` again. {said}"
+    ).strip()
+
+
+def describe_cluster(directory: ClusterDir, record: Record) -> Json:
+    status, ledger = read_store(directory)
+    state, own, controller = (_health_on_head if record.remote else _health)(directory, status)
+    problems = {**status.problems, **own}
+    if record.state != "up":
+        state, problems = record.state, dict(status.problems) if record.state != "down" else {}
+        problems |= {f"left over {n}": text for n, text in enumerate(record.leftovers, 1)}
     return {
         "name": record.name,
         "state": state,
@@ -95,7 +130,7 @@ def describe_cluster(directory: ClusterDir, record: Record) -> Json:
         "created_at": record.created_at,
         "ray_address": record.ray_address,
         "dashboard_url": f"http://{record.dashboard_address}",
-        "controller": {"pid": controller.pid if controller else None, "alive": alive},
+        "controller": controller,
         **describe_scaling(status, ledger, problems),
     }
 

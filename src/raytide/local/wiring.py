@@ -39,7 +39,7 @@ class Wiring:
         directory.workers.mkdir(mode=0o700, exist_ok=True)
         self._name = record.name
         self._provider = create_provider(config.provider, context)
-        self._runner = ThreadRunner()
+        self.runner = ThreadRunner()
         self.store = open_for_control(directory.store)
         self.controller = Controller(
             uid=record.uid,
@@ -48,7 +48,7 @@ class Wiring:
             provider=self._provider,
             link=link,
             store=self.store,
-            runner=self._runner,
+            runner=self.runner,
             resuming=directory.controlled.exists(),
             listeners=listeners,
         )
@@ -62,4 +62,4 @@ class Wiring:
 
     def turn(self, at_most_s: float) -> None:
         """One step, then a wait until the next is due."""
-        self._runner.wait(min(self.controller.step(), at_most_s))
+        self.runner.wait(min(self.controller.step(), at_most_s))

@@ -6,9 +6,11 @@ from hashlib import sha256
 from typing import Any
 
 from raytide.model.policy import Policy
+from raytide.model.recipe import Remote
 from raytide.model.resources import Amounts, Labels, quantities
 
 NODE_GROUP_LABEL = "ray.io/node-group"
+SSH_PROVIDERS = ("local", "aws", "gcp", "azure", "aliyun", "vsphere", "external")
 PROVIDER_ENTRY_POINTS = "raytide.providers"
 
 
@@ -52,6 +54,9 @@ class ClusterConfig:
     evicted: frozenset[str] = frozenset()  # machines that the user has ordered away
     # Also own the workers that Ray's launcher started under this cluster's name.
     adopts_by_name: bool = False
+    remote: Remote | None = None  # if its machines are set up over SSH
+    # What the command line has changed in the file.
+    overrides: Mapping[str, Any] = field(default_factory=dict, compare=False)
     source: str = field(default="", compare=False)  # the file's absolute path
     content: bytes = field(default=b"", compare=False, repr=False)  # the file as it was read
     warnings: tuple[str, ...] = field(default=(), compare=False)

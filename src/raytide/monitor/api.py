@@ -5,7 +5,6 @@ import hashlib
 import logging
 import os
 import re
-import tempfile
 import threading
 import time
 from collections.abc import Iterator, MutableMapping
@@ -17,21 +16,21 @@ from raytide.control.calls import describe_error
 from raytide.control.controller import Log
 from raytide.control.passes import Pass
 from raytide.errors import ClusterError, ConfigError, UsageError
-from raytide.files import current_directory, write_private
+from raytide.files import write_private
 from raytide.local.edits import Edits
-from raytide.local.home import own_environment
+from raytide.local.home import uid_for
 from raytide.model.config import ClusterConfig
 from raytide.model.ledger import Ledger
-from raytide.model.provider import Provider, ProviderContext
+from raytide.model.provider import Provider
 from raytide.model.ray import RayState
 from raytide.model.status import Mode
 from raytide.model.text import plural
 from raytide.monitor.fate import share_fate
 from raytide.monitor.loop import Loop, occupied
+from raytide.monitor.machines import provider_for
 from raytide.monitor.records import MonitorDir, Record
 from raytide.monitor.sources import ConfigFunction, Configured, Mirrored, NoMachines, Source
 from raytide.monitor.variables import Variables
-from raytide.providers import create_provider
 from raytide.raylink.access import access_to, tls_from
 from raytide.raylink.gcs import GcsLink
 from raytide.store.sqlite import open_for_control
@@ -46,6 +45,8 @@ REFUSED = (
 
 class Monitor:
     """Scales the cluster of a head that is started some other way. See `docs/monitor.md`."""
+
+    _owns_head = False  # then the cluster is the same one, however often Ray restarts
 
     def __init__(
         self,
@@ -113,7 +114,9 @@ class Monitor:
         uid = uid_for(config.name if config else directory.name)
         with contextlib.ExitStack() as stack:
             if config and self._source:
-                setting = stack.enter_context(self._configured(directory, config, self._source))
+                setting = stack.enter_context(
+                    self._configured(directory, config, self._source, ray)
+                )
                 mode = Mode.DRY_RUN if self._dry_run else Mode.SCALING
                 loop = Loop(directory, uid, setting, link, self._variables, mode, self._log)
             else:
@@ -158,9 +161,11 @@ class Monitor:
     def _begin_record(self, directory: MonitorDir, ray: RayState) -> None:
         """Another head is another cluster, with a bill of its own. Old workers are still ended."""
         old = directory.recall()
-        goes_on = old is not None and old.head_id == ray.head_id
+        goes_on = old is not None and (old.head_id == ray.head_id or self._owns_head)
         with contextlib.closing(open_for_control(directory.store)) as store:
-            state = replace(store.load(), teardown=False, teardown_reason="")
+            state = store.load()
+            if not self._owns_head:
+                state = replace(state, teardown=False, teardown_reason="")
             store.commit(state if goes_on else replace(state, ledger=Ledger(), notices={}), ())
         since = old.created_at if old and goes_on else time.time()
         self._record = Record(self._address, self._source.file if self._source else "", "", since)
@@ -183,10 +188,12 @@ class Monitor:
 
     @contextlib.contextmanager
     def _configured(
-        self, directory: MonitorDir, config: ClusterConfig, source: Source
+        self, directory: MonitorDir, config: ClusterConfig, source: Source, ray: RayState
     ) -> Iterator[Configured]:
         write_private(directory.config, config.content)
-        provider = NoMachines() if self._dry_run else self._provider(directory, config)
+        provider: Provider = NoMachines()
+        if not self._dry_run:
+            provider = provider_for(directory, config, self._address, ray)
         setting, done = Configured(source, Edits(directory), provider), threading.Event()
         threading.Thread(target=setting.keep_current, args=(done,), daemon=True).start()
         try:
@@ -194,43 +201,14 @@ class Monitor:
         finally:
             done.set()
 
-    def _provider(self, directory: MonitorDir, config: ClusterConfig) -> Provider:
-        head_access = {
-            k: v for k, v in os.environ.items() if k in ("RAY_AUTH_TOKEN", "RAY_USE_TLS")
-        }
-        context = ProviderContext(
-            cluster_name=config.name,
-            cluster_uid=uid_for(config.name),
-            settings=config.provider_settings,
-            ray_address=self._address,
-            environment=own_environment(os.environ) | head_access,
-            state_dir=str(directory.workers),
-            temp_dir=_temp_dir(directory),
-            working_dir=current_directory(),
-        )
-        return create_provider(config.provider, context)
-
 
 class _Prefixed(logging.LoggerAdapter[logging.Logger]):
     def process(self, msg: Any, kwargs: MutableMapping[str, Any]) -> tuple[str, Any]:
         return f"{(self.extra or {})['name']}: {msg}", kwargs
 
 
-def uid_for(cluster_name: str) -> str:
-    """As for Ray's own monitor, the name says whose a machine is. So no lost file leaks one."""
-    return hashlib.sha256(f"monitor/{cluster_name}".encode()).hexdigest()[:12]
-
-
 def _identity(directory: MonitorDir) -> str:
     return hashlib.sha256(f"{os.uname().nodename}/{directory.path}".encode()).hexdigest()[:12]
-
-
-def _temp_dir(directory: MonitorDir) -> str:
-    link = directory.path / "temp"
-    if not (link.exists() and link.stat().st_uid == os.getuid()):  # a reboot clears it
-        link.unlink(missing_ok=True)
-        link.symlink_to(tempfile.mkdtemp(prefix="raytide-", dir="/tmp"))
-    return str(link.readlink())
 
 
 def _checked(address: str) -> str:

@@ -1,7 +1,6 @@
 """A monitor's directory, and what the commands that read a cluster find there."""
 
 import json
-import time
 from dataclasses import asdict, dataclass
 
 from raytide.errors import ClusterError
@@ -65,7 +64,7 @@ class MonitorDir(ClusterDir):
             "state": "up" if pid and status.ready else "degraded",
             "stop_reason": record.stop_reason or None,
             "file": record.source or None,
-            "created_at": record.created_at or time.time(),
+            "created_at": record.created_at,
             "ray_address": record.ray_address,
             "dashboard_url": None,
             "controller": {"pid": pid, "alive": pid is not None},

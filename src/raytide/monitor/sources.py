@@ -6,10 +6,12 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from raytide.config.document import read_file
+from raytide.config.facts import completed
 from raytide.config.load import at_home
 from raytide.config.node_types import price_or_estimate
 from raytide.control.calls import describe_error
@@ -18,6 +20,7 @@ from raytide.control.passes import Pass
 from raytide.errors import ClusterError, ConfigError
 from raytide.lifecycle.watching import NO_PROVIDER, name_for
 from raytide.local.edits import Edits
+from raytide.model.cloud import Facts
 from raytide.model.config import ClusterConfig, NodeType
 from raytide.model.provider import LaunchRequest, LaunchResult, Machine, Provider
 from raytide.model.ray import NodeStatus, RayNode, RayState
@@ -25,9 +28,11 @@ from raytide.model.resources import portable, quantities
 from raytide.model.tuning import Tuning
 from raytide.monitor.setting import CONFIG, Wanted
 from raytide.providers import tuning_for
+from raytide.providers.bootstrapped import Bootstrapped
 
 ConfigFunction = Callable[[], Mapping[str, Any] | ClusterConfig]
 CHECK_EVERY_S = 0.5
+FACTS_EVERY_S = {True: 3600.0, False: 30.0}  # by whether all are known
 WATCHING = Tuning(ray_poll_s=0.5, listing_poll_s=30.0)
 
 
@@ -70,7 +75,8 @@ class Configured:
 
     def __init__(self, source: Source, edits: Edits, provider: Provider) -> None:
         self._source, self._edits, self.provider = source, edits, provider
-        self._wanted = self._now_wanted()
+        self._known: dict[str, Facts] = {}
+        self._wanted, self._ask_again_at = self._now_wanted()
 
     def follow(self, controller: Controller | None) -> Wanted:
         return self._wanted
@@ -84,15 +90,30 @@ class Configured:
                 edits.check(str(self._source.path), self._source.read)
             except OSError as error:  # our own copy, on a disk that may recover
                 edits.error = str(error)
-            if before != (edits.config.content, edits.error):
-                self._wanted = self._now_wanted()
+            is_due = time.monotonic() > self._ask_again_at
+            if before != (edits.config.content, edits.error) or is_due:
+                self._wanted, self._ask_again_at = self._now_wanted()
 
-    def _now_wanted(self) -> Wanted:
+    def _now_wanted(self) -> tuple[Wanted, float]:
+        """With when sizes and prices are to be looked up again."""
         config, error = replace(self._edits.config, adopts_by_name=True), self._edits.error
         watches = isinstance(self.provider, NoMachines)
         tuning = WATCHING if watches else tuning_for(config, self.provider)
         problems = {CONFIG: f"Keeping the last good config: {error}"} if error else {}
-        return Wanted(config, tuning, problems)
+        if not isinstance(provider := self.provider, Bootstrapped):
+            return Wanted(config, tuning, problems), math.inf
+        config = completed(config, partial(self._facts, provider, problems))
+        provider.configure(config, tuning.start_timeout_s)
+        is_whole = "facts" not in problems and all(t.amounts for t in config.worker_types.values())
+        return Wanted(config, tuning, problems), time.monotonic() + FACTS_EVERY_S[is_whole]
+
+    def _facts(self, provider: Bootstrapped, problems: dict[str, str], kind: NodeType) -> Facts:
+        try:
+            if (facts := provider.cloud.facts(kind)).resources or facts.price_per_hour:
+                self._known[kind.fingerprint] = facts
+        except Exception as error:  # noqa: BLE001 - what was known before will do
+            problems["facts"] = f"Sizes and prices cannot be looked up: {describe_error(error)}"
+        return self._known.get(kind.fingerprint, Facts())
 
 
 class Mirrored:

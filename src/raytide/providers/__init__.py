@@ -4,6 +4,7 @@ from dataclasses import replace
 from importlib.metadata import entry_points
 
 from raytide.errors import ClusterError
+from raytide.model.cloud import Cloud
 from raytide.model.config import PROVIDER_ENTRY_POINTS, ClusterConfig
 from raytide.model.provider import Provider, ProviderContext
 from raytide.model.tuning import Tuning
@@ -32,9 +33,27 @@ def create_provider(kind: str, context: ProviderContext) -> Provider:
     raise ClusterError(f"The provider `{kind}` is not installed. Install its package again.")
 
 
+def create_cloud(config: ClusterConfig, context: ProviderContext) -> Cloud:
+    """For a config whose machines are set up over SSH."""
+    assert config.remote
+    if config.provider == "local" and not config.provider_settings.get("coordinator_address"):
+        from raytide.providers.hosts import Hosts
+
+        return Hosts(context, config.remote)
+    if config.provider == "aws":
+        from raytide.providers.aws.provider import AwsCloud
+
+        return AwsCloud(context)
+    from raytide.providers.adapter.provider import RayCloud
+
+    return RayCloud(context)
+
+
 def tuning_for(config: ClusterConfig, provider: Provider) -> Tuning:
     tuning = PROCESS_TUNING if config.provider == "process" else Tuning()
     settings = config.provider_settings
+    if config.provider == "local" and not settings.get("coordinator_address"):
+        tuning = replace(tuning, listing_poll_s=2.0, busy_listing_poll_s=0.5)  # only a book is read
     if config.provider == "kubernetes":
         from raytide.providers.kubernetes import provider as pods
 

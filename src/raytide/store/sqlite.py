@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,16 @@ CODECS: dict[str, TypeAdapter[Any]] = {
     "sample": TypeAdapter(Sample),
     "totals": TypeAdapter(Totals),
 }
+LOGS = {"events": "serial", "history": "ends_at"}  # the tables that only grow, and their keys
 UPSERT = "INSERT INTO records VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET body = excluded.body"
+
+
+@dataclass(slots=True)
+class Cursor:
+    """What a copy of a store has."""
+
+    records: dict[tuple[str, str], str] | None = None
+    after: dict[str, int] = field(default_factory=dict)
 
 
 class StoreDamagedError(ClusterError):
@@ -142,6 +152,45 @@ class SqliteStore:
             query = "SELECT serial, body FROM events WHERE serial > ? ORDER BY serial"
             rows = self._db.execute(query, (after,))
             return [(serial, CODECS["event"].validate_json(body)) for serial, body in rows]
+
+    def changes(self, cursor: Cursor) -> dict[str, Any]:
+        """The rows that are new to a copy, as JSON's types. It moves the cursor on."""
+        with self._transaction("DEFERRED"):
+            query = "SELECT kind, key, body FROM records ORDER BY rowid"
+            records = {(kind, key): body for kind, key, body in self._db.execute(query)}
+            old, cursor.records = cursor.records, records
+            found: dict[str, Any] = {
+                "whole": old is None,
+                "records": [
+                    [*k, body] for k, body in records.items() if (old or {}).get(k) != body
+                ],
+                "deleted": [list(key) for key in (old or {}).keys() - records.keys()],
+            }
+            for table, key in LOGS.items():
+                query = f"SELECT * FROM {table} WHERE {key} > ? ORDER BY {key}"
+                found[table] = self._db.execute(query, (cursor.after.get(table, 0),)).fetchall()
+                if found[table]:
+                    cursor.after[table] = found[table][-1][0]
+        return found
+
+    def absorb(self, changes: Mapping[str, Any]) -> None:
+        """Become a copy of the store that gave them."""
+        if not any(changes.values()):
+            return
+        with self._transaction("IMMEDIATE"):
+            for table in ("records", *LOGS) if changes["whole"] else ():
+                self._db.execute(f"DELETE FROM {table}")
+            self._db.executemany(UPSERT, changes["records"])
+            query = "DELETE FROM records WHERE kind = ? AND key = ?"
+            self._db.executemany(query, changes["deleted"])
+            for (table, key), most in zip(
+                LOGS.items(), (MAX_EVENTS, MAX_HISTORY_BYTES), strict=True
+            ):
+                self._db.executemany(
+                    f"INSERT OR REPLACE INTO {table} VALUES (?, ?)", changes[table]
+                )
+                query = f"DELETE FROM {table} WHERE {key} < (SELECT max({key}) FROM {table}) - ?"
+                self._db.execute(query, (most,))
 
     def _records(self, kind: str) -> dict[str, Any]:
         query = "SELECT key, body FROM records WHERE kind = ? ORDER BY rowid"

@@ -1,4 +1,4 @@
-"""Clusters whose head is on this machine: a lasting one, or a fresh one for each attempt."""
+"""Clusters that were started here: a lasting one, or a fresh one for each attempt."""
 
 import contextlib
 import hashlib
@@ -28,7 +28,6 @@ from raytide.local.supervisor import SUPERVISOR, start_daemon
 from raytide.model.job import Answer, Attempt, Ending, Job, Place, Usage, Verdict
 from raytide.model.plan import EventKind
 from raytide.model.status import infeasible_requests
-from raytide.providers.process.raystart import has_started
 from raytide.raylink.jobs import JobsApi
 
 READ_STORE_EVERY_S = 0.5
@@ -59,15 +58,12 @@ class Lasting(RayJobs):
     def start(self, attempt: Attempt) -> Answer:
         if verdict := self._taken_down(attempt):
             return Answer(verdict=verdict)
-        directory = home.cluster_dir(self._job.target)
-        ready = bool(processes.running(directory.pid_file(HEAD))) and has_started(
-            directory.output(HEAD)
-        )
-        return Answer(done=ready, place=Place(directory.name))
+        found = self.find(attempt)
+        return Answer(done=bool(found and view.head_serves(*found)), place=Place(self._job.target))
 
     def log(self, attempt: Attempt, offset: int, follow: bool) -> Iterator[tuple[int, bytes]]:
         """From the file itself, which stays open: it outlasts its head, and even its deletion."""
-        if (found := self.find(attempt)) and found[1].head_pod:
+        if (found := self.find(attempt)) and found[1].head_is_elsewhere:
             yield from super().log(attempt, offset, follow)
             return
         with self._opening:
@@ -86,7 +82,7 @@ class Lasting(RayJobs):
     def other_logs(self, attempt: Attempt) -> Iterator[tuple[str, str]]:
         if (found := self.find(attempt)) and self._job.fresh:
             yield "start-up output", tail(found[0].output(HEAD), triage.TAIL_BYTES)
-        if found and found[1].head_pod:
+        if found and found[1].head_is_elsewhere:
             yield from super().other_logs(attempt)
         for logs in self._log_dirs(attempt):
             files = (path for path in logs.rglob("*") if path.is_file())
@@ -123,7 +119,7 @@ class Lasting(RayJobs):
 
     def mishap(self, attempt: Attempt) -> Verdict | None:
         found = self.find(attempt)
-        died = found and not found[1].head_pod and not _head_lives(found[0])
+        died = found and not found[1].head_is_elsewhere and not _head_lives(found[0])
         return self._taken_down(attempt) or (HEAD_DIED if died else None)
 
     def _taken_down(self, attempt: Attempt) -> Verdict | None:
@@ -145,7 +141,10 @@ class Fresh(Lasting):
     def __init__(self, directory: JobDir, job: Job, request: Request | None) -> None:
         super().__init__(directory, job, request)
         self._request = request
-        self._tie = {"runner_lock": str(directory.lock), "runner_command": directory.runner_command}
+        self._tie: dict[str, Any] = {
+            "runner_lock": str(directory.lock),
+            "runner_command": directory.runner_command,
+        }
 
     def find(self, attempt: Attempt) -> tuple[ClusterDir, Record] | None:
         for directory in startup.possible_dirs(self._job.target, _uid(attempt)):

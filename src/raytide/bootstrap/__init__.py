@@ -1,0 +1,1 @@
+"""Turns a bare machine into a Ray node, with the system's `ssh` and `rsync`."""

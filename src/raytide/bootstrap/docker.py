@@ -1,0 +1,53 @@
+"""A node's container. It shares the machine's network, and gets mounts from a folder there."""
+
+import hashlib
+from collections.abc import Iterable
+from shlex import quote
+
+from raytide.bootstrap.shell import Shell, at
+from raytide.model.recipe import Docker
+
+LABEL = "raytide.spec"
+# Ray's object store takes 30% of the memory, and is slow unless it fits in /dev/shm.
+SHM_KIB = "$(awk '/MemTotal/ {print int($2 * 0.33)}' /proc/meminfo)k"
+
+
+def entered(shell: Shell, docker: Docker | None) -> Shell:
+    return shell.within(docker.program, "exec", "-i", docker.container) if docker else shell
+
+
+def on_host(uid: str, target: str) -> str:
+    """Where the machine keeps what its container sees at `target`."""
+    place = at(target).removeprefix(".").rstrip("/")
+    return f"~/.raytide/{uid}/mounts/{'root' if target.startswith('/') else 'home'}{place}"
+
+
+def ensuring(docker: Docker, uid: str, targets: Iterable[str], may_replace: bool) -> str:
+    """A script that leaves a container running, and starts one only if it has to."""
+    program, image, name = docker.program, quote(docker.image), quote(docker.container)
+    mounts = [
+        f'-v "$HOME"/{quote(on_host(uid, target)[2:])}:'
+        + (quote(target) if target.startswith("/") else f'"$home"/{quote(at(target)[2:])}')
+        for target in sorted(targets)
+    ]
+    options = [*mounts, "-e LC_ALL=C.UTF-8 -e LANG=C.UTF-8", *docker.options]
+    spec = hashlib.sha256(repr([docker.image, options]).encode()).hexdigest()[:16]
+    if docker.sizes_shm and not any("--shm-size" in option for option in docker.options):
+        options.append(f"--shm-size={SHM_KIB}")
+    form = quote(f'{{{{.State.Running}}}} {{{{index .Config.Labels "{LABEL}"}}}}')
+    has_gpus = f"{program} info 2>/dev/null | grep -q nvidia && nvidia-smi >/dev/null 2>&1"
+    present = "false" if docker.pulls else f"{program} image inspect {image} >/dev/null 2>&1"
+    return f"""set -e
+case $({program} inspect -f {form} {name} 2>/dev/null) in
+    {f"'true {spec}'" if may_replace else "true*"}) exit 0 ;;
+esac
+{present} || {program} pull {image}
+{program} rm -f {name} >/dev/null 2>&1 || true
+home=$({program} run --rm --entrypoint printenv {image} HOME)
+runtime=; if {has_gpus if docker.detects_gpus else "false"}; then runtime=--runtime=nvidia; fi
+{program} run --rm -d -it --name {name} --label {LABEL}={spec} --net=host $runtime \\
+    {" ".join(options)} {image} bash"""
+
+
+def removing(docker: Docker) -> str:
+    return f"{docker.program} rm -f {quote(docker.container)} >/dev/null 2>&1 || true"

@@ -1,0 +1,163 @@
+"""One machine's way to Ray. The machine itself remembers what was done, so all can be repeated."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from shlex import quote
+
+from raytide.bootstrap import docker, scripts, sync
+from raytide.bootstrap.shell import CommandError, Shell, at
+from raytide.errors import ClusterError
+from raytide.model.config import NodeType
+from raytide.model.recipe import Files, Recipe, Step
+from raytide.model.text import duration
+from raytide.processes import MARK
+
+BOOT = "/proc/sys/kernel/random/boot_id"
+
+
+def home_of(uid: str) -> str:
+    return f"~/.raytide/{uid}"
+
+
+def folder_of(uid: str, name: str) -> str:
+    """Each machine has its own, since hosts may share a home directory."""
+    return f"{home_of(uid)}/machines/{re.sub(r'[^A-Za-z0-9_.-]', '_', name)}"
+
+
+def access_of(uid: str, has_token: bool) -> dict[str, str]:
+    if not has_token:
+        return {"RAY_AUTH_MODE": "disabled"}
+    return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": f"{home_of(uid)}/token"}
+
+
+def stopping(uid: str, name: str) -> str:
+    """A script that ends our Ray there, and any set-up that was cut short."""
+    finished = quote(at(f"{folder_of(uid, name)}/setup"))
+    return (
+        f"{scripts.ending(f'{uid}/ray')}\n"
+        f"[ -e {finished} ] || {scripts.ending(f'{uid}/setup')}\n"
+        f"rm -f {quote(at(f'{folder_of(uid, name)}/started'))}"
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    shell: Shell
+    uid: str
+    id: str  # of this use of the machine
+    name: str  # of the machine
+    node_type: NodeType
+    recipe: Recipe
+    resources: Mapping[str, float]  # that Ray is to offer, whatever it detects
+    head_ip: str
+    timeout_s: float  # of each step
+    is_head: bool = False
+    token: str = field(default="", repr=False)
+    tell: Callable[[str], None] = lambda stage: None
+
+    @property
+    def _folder(self) -> str:
+        return folder_of(self.uid, self.name)
+
+    @property
+    def started_file(self) -> str:
+        return f"{self._folder}/started"
+
+    @property
+    def _inside(self) -> Shell:
+        return docker.entered(self.shell, self.recipe.docker)
+
+    def has_started(self) -> bool:
+        """For a head: with the commands and resources that it has now, and since its last boot."""
+        if self.shell.read(self.started_file) == self._start_mark():
+            return True
+        # A controller may have died just before it could note that, and Ray may have work by now.
+        running = scripts.having("RAY_CLOUD_INSTANCE_ID", self.id)
+        return not self.is_head and self.shell.ask(f"echo; {running}").isdecimal()
+
+    def send_files(self, files: Files, mounts: Mapping[str, Path]) -> None:
+        for target, source in mounts.items():
+            self._stage(f"copying {target}")
+            if self.recipe.docker:  # a file that is mounted has to stay the same file
+                place = docker.on_host(self.uid, target)
+                sync.send(self.shell, files, source, place, self.timeout_s, "--inplace")
+            else:
+                sync.send(self.shell, files, source, target, self.timeout_s)
+
+    def set_up(self, targets: Iterable[str], files_digest: str, may_restart: bool = True) -> None:
+        recipe = self.recipe
+        self._once(self.shell, "initialised", recipe.initialization, files_digest)
+        self.ensure_container(targets, may_restart)
+        self._once(self._inside, "setup", recipe.setup, files_digest)
+
+    def ensure_container(self, targets: Iterable[str], may_replace: bool) -> None:
+        if container := self.recipe.docker:
+            script = docker.ensuring(container, self.uid, targets, may_replace)
+            self._step(self.shell, Step("the container", script), {})
+
+    def start(self) -> None:
+        inside, mark = self._inside, f"{self.uid}/ray"
+        self.shell.ask(f"rm -f {quote(at(self.started_file))}")
+        inside.ask(scripts.ending(mark))
+        if self.token:
+            inside.write(f"{home_of(self.uid)}/token", self.token)
+        for step in self.recipe.start:
+            line = scripts.without_monitor(step.line) if self.is_head else step.line
+            self._step(inside, replace(step, line=line), self._variables() | {MARK: mark})
+        if self.is_head:
+            inside.ask(scripts.ending_rays_monitor(mark))
+        self.shell.write(self.started_file, self._start_mark())
+
+    def _variables(self) -> dict[str, str]:
+        variables = {
+            "RAY_HEAD_IP": self.head_ip,
+            "RAY_CLOUD_INSTANCE_ID": self.id,
+            "RAY_NODE_TYPE_NAME": self.node_type.name,
+            "SPT_NOENV": "1",  # or Ray's process titles overwrite the mark
+            **access_of(self.uid, bool(self.token)),
+        }
+        if self.resources:
+            whole = {name: int(amount) for name, amount in self.resources.items()}
+            variables["RAY_OVERRIDE_RESOURCES"] = json.dumps(whole)
+        if self.node_type.labels:
+            variables["RAY_OVERRIDE_LABELS"] = json.dumps(dict(self.node_type.labels))
+        return variables | ({"RAY_enable_autoscaler_v2": "1"} if self.is_head else {})
+
+    def _start_mark(self) -> str:
+        if not self.is_head:
+            return self.id
+        own = [self.recipe.declared, self.node_type.labels, bool(self.token)]
+        return _digest([self.shell.read(BOOT), self.recipe.essence, own])
+
+    def _once(self, shell: Shell, name: str, steps: tuple[Step, ...], files_digest: str) -> None:
+        file, wanted = f"{self._folder}/{name}", _digest([files_digest, [s.line for s in steps]])
+        if shell.read(file) == wanted:
+            return
+        mark = f"{self.uid}/{name}"
+        # An earlier run that was cut short may still be going.
+        shell.ask(f"if ! rm {quote(at(file))} 2>/dev/null; then {scripts.ending(mark)}; fi")
+        for step in steps:
+            self._step(shell, step, {"RAY_HEAD_IP": self.head_ip, MARK: mark})
+        shell.write(file, wanted)
+
+    def _step(self, shell: Shell, step: Step, variables: Mapping[str, str]) -> None:
+        self._stage(step.name)
+        script = scripts.step(step.line, variables, f"{self._folder}/output", self.timeout_s)
+        try:
+            shell.run(script, self.timeout_s + 30)
+        except CommandError as error:
+            is_late = error.code in scripts.TIMED_OUT
+            how = f"was killed, or ran for over {duration(self.timeout_s)}" if is_late else error
+            raise ClusterError(f"{step.name} {how}") from None
+
+    def _stage(self, text: str) -> None:
+        self.shell.note(text)
+        self.tell(text)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

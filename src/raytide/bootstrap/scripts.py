@@ -1,0 +1,61 @@
+"""The shell that runs on a node. It needs `bash` and coreutils, and neither Python nor procps."""
+
+import re
+from collections.abc import Mapping
+from shlex import quote
+
+from raytide.bootstrap.shell import at
+from raytide.processes import MARK
+
+RAY_START = re.compile(r"\bray\s+start\b")
+TIMED_OUT = (124, 137)
+JOB_CONTROL = "^bash: (cannot set terminal process group|no job control in this shell)|^logout$"
+
+
+def login_shell(line: str, variables: Mapping[str, str]) -> list[str]:
+    """As `ray up` runs a command, so that `conda activate` and the like work.
+
+    The variables are set after `.bashrc`. A value that starts with `~/` is under the home.
+    """
+    exports = "".join(f"export {name}={_value(value)}; " for name, value in variables.items())
+    return ["bash", "--login", "-i", "-c", f"source ~/.bashrc 2>/dev/null; {exports}(\n{line}\n)"]
+
+
+def step(line: str, variables: Mapping[str, str], output: str, timeout_s: float) -> str:
+    """Output goes through a file, or a daemon that the command leaves would hold SSH open."""
+    file, command = quote(at(output)), " ".join(map(quote, login_shell(line, variables)))
+    return (
+        f'(umask 077; mkdir -p "$(dirname {file})"; rm -f {file}; : >{file}) || exit\n'
+        f"tail -n +1 -s 0.1 --pid=$$ -f {file} | grep --line-buffered -aEv {quote(JOB_CONTROL)} &\n"
+        f"exec timeout -k 5 {timeout_s:.0f} {command} >>{file} 2>&1"
+    )
+
+
+def without_monitor(line: str) -> str:
+    """The flag goes right after `ray start`, whatever shell is around that."""
+    return line if "--no-monitor" in line else RAY_START.sub(r"\g<0> --no-monitor", line)
+
+
+def having(variable: str, value: str) -> str:
+    """Prints the pids of the processes that were started with this in their environment."""
+    return f"grep -lsxzF {quote(f'{variable}={value}')} /proc/[0-9]*/environ | cut -d/ -f3"
+
+
+def ending(mark: str) -> str:
+    return (
+        f"for _ in $(seq 100); do pids=$({having(MARK, mark)}); "
+        '[ -n "$pids" ] || break; kill -9 $pids 2>/dev/null; sleep 0.1; done'
+    )
+
+
+def ending_rays_monitor(mark: str) -> str:
+    """For a `ray start` that the text does not show. On SIGTERM it could take workers with it."""
+    return (
+        f"for pid in $({having(MARK, mark)}); do "
+        "if grep -qsaE 'ray/autoscaler/(_private|v2)/monitor.py' /proc/$pid/cmdline; "
+        "then kill -9 $pid; fi; done"
+    )
+
+
+def _value(text: str) -> str:
+    return f'"$HOME"/{quote(text[2:])}' if text.startswith("~/") else quote(text)

@@ -1,0 +1,174 @@
+"""Scripts on one machine. They go by standard input, so no secret is in any argument of ours."""
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import BinaryIO
+
+from raytide.errors import ClusterError
+from raytide.files import gist_of, tail
+from raytide.model.recipe import Login
+
+QUICK_S = 45.0
+SSH_FAILED = 255
+OPTIONS = {
+    "BatchMode": "yes",
+    "ConnectTimeout": "10",
+    "ServerAliveInterval": "5",
+    "ServerAliveCountMax": "4",
+    "StrictHostKeyChecking": "accept-new",
+    "CheckHostIP": "no",
+    "ControlPath": "none",  # a shared master would outlive us, and skip the host's key
+    "LogLevel": "ERROR",
+}
+
+
+class UnreachableError(ClusterError):
+    """SSH itself failed, so the script may or may not have run."""
+
+
+class CommandError(ClusterError):
+    def __init__(self, code: int, last_words: str) -> None:
+        super().__init__(f"exited with {code}" + (f": {last_words}" if last_words else ""))
+        self.code = code
+
+
+@dataclass(frozen=True, slots=True)
+class Shell:
+    ssh: tuple[str, ...] = ()  # the command, up to the host. With none, it is this machine
+    host: str = ""
+    inside: tuple[str, ...] = ()  # what enters its container
+    environment: Mapping[str, str] | None = field(default=None, repr=False)
+    log: Path | None = None
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+    @staticmethod
+    def to(host: str, alias: str, login: Login, known_hosts: Path) -> "Shell":
+        """Its key is remembered under `alias`, since a cloud gives an address out again."""
+        escaped = str(known_hosts).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
+        options = OPTIONS | {"UserKnownHostsFile": f'"{escaped}"', "HostKeyAlias": alias}
+        if login.proxy_command:
+            options["ProxyCommand"] = login.proxy_command
+        command = ["ssh", *(f"-o{name}={value}" for name, value in options.items())]
+        if login.key:
+            command += ["-oIdentitiesOnly=yes", "-i", os.path.expanduser(login.key)]  # noqa: PTH111
+        command += ["-l", login.user] if login.user else []
+        return Shell(tuple(command), alias if login.proxies_by_id and login.proxy_command else host)
+
+    def within(self, *command: str) -> "Shell":
+        return replace(self, inside=command)
+
+    def command(self, words: Sequence[str], *ssh_options: str) -> list[str]:
+        if not self.ssh:
+            return list(words)
+        return [*self.ssh, *ssh_options, "--", self.host, shlex.join(words)]
+
+    def ask(self, script: str, timeout_s: float = QUICK_S) -> str:
+        """Its last line of output. A user's `.bashrc` may print before it."""
+        output = self._script(script, timeout_s, None)
+        return output.rstrip("\n").rpartition("\n")[2]
+
+    def run(self, script: str, timeout_s: float = QUICK_S) -> None:
+        """Its output goes to the log as it comes."""
+        self._script(script, timeout_s, self.log)
+
+    def read(self, path: str) -> str:
+        """A file of one line, or nothing if there is none."""
+        return self.ask(f"echo; printf =; cat {shlex.quote(at(path))} 2>/dev/null; echo")[1:]
+
+    def write(self, path: str, content: str) -> None:
+        self.ask(writing(path, content))
+
+    def note(self, text: str) -> None:
+        if self.log:
+            with self._open(self.log) as file:
+                file.write(f"== {text}\n".encode(errors="replace"))
+
+    def execute(self, command: list[str], timeout_s: float) -> str:
+        """A program here that may use SSH, such as rsync."""
+        return self._execute(command, b"", timeout_s, None)
+
+    def _script(self, script: str, timeout_s: float, log: Path | None) -> str:
+        # The braces have it read whole first, so that no command of it eats the rest.
+        given = f"{{ cd; {script}\n}} </dev/null\n".encode(errors="replace")
+        return self._execute(self.command([*self.inside, "sh", "-s"], "-T"), given, timeout_s, log)
+
+    def _execute(self, command: list[str], given: bytes, timeout_s: float, log: Path | None) -> str:
+        with contextlib.ExitStack() as stack:
+            sink = stack.enter_context(self._open(log)) if log else subprocess.PIPE
+            try:
+                process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.PIPE,
+                    stdout=sink,
+                    stderr=sink,
+                    env=self.environment,
+                    start_new_session=True,
+                )
+            except FileNotFoundError:
+                raise ClusterError(f"`{command[0]}` is not installed here") from None
+            output, errors = self._await(process, given, timeout_s)
+        if process.returncode == 0:
+            return output
+        said = gist_of(_without_notes(tail(log)) if log else errors or output)
+        if process.returncode == SSH_FAILED and self.ssh:
+            is_changed = "HOST IDENTIFICATION HAS CHANGED" in errors
+            cause = (
+                "its host key is not the one that this cluster first saw" if is_changed else said
+            )
+            raise UnreachableError(f"SSH to {self.host} failed: {cause}")
+        raise CommandError(process.returncode, said)
+
+    def _await(
+        self, process: subprocess.Popen[bytes], given: bytes | None, timeout_s: float
+    ) -> tuple[str, str]:
+        deadline = time.monotonic() + timeout_s
+        with process:
+            try:
+                while not self.cancelled.is_set() and time.monotonic() < deadline:
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        sending, given = given, None
+                        out, errors = process.communicate(sending, timeout=0.5)
+                        return _text(out), _text(errors)
+            finally:
+                if process.returncode is None:
+                    os.killpg(process.pid, signal.SIGKILL)  # with any proxy command
+        late = f"{self.host or 'it'} gave no answer within {timeout_s:.0f} s"
+        raise UnreachableError("it was cancelled" if self.cancelled.is_set() else late)
+
+    @staticmethod
+    def _open(log: Path) -> BinaryIO:
+        log.touch(mode=0o600)
+        return log.open("ab")
+
+
+def at(path: str) -> str:
+    """A path for a script or for rsync, both of which start in the home directory."""
+    if path == "~" or path.startswith("~/"):
+        path = path[2:]
+    return path if path.startswith("/") else f"./{path}"
+
+
+def writing(path: str, content: str) -> str:
+    """A script that puts a private file in place, whole."""
+    file = shlex.quote(at(path))
+    return (
+        f'(umask 077; mkdir -p "$(dirname {file})" && new=$(mktemp {file}.XXXXXX) && '
+        f'printf %s {shlex.quote(content)} >"$new" && mv "$new" {file})'
+    )
+
+
+def _text(output: bytes | None) -> str:
+    return (output or b"").decode(errors="replace")
+
+
+def _without_notes(log: str) -> str:
+    """What the last step printed."""
+    return f"\n{log}".rpartition("\n== ")[2].partition("\n")[2]

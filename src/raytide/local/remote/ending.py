@@ -1,0 +1,108 @@
+"""Takes a remote cluster down: by its head if that answers, and from here if not."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from raytide.bootstrap.node import home_of
+from raytide.control.calls import ThreadRunner
+from raytide.control.controller import Controller
+from raytide.control.ending import TIMEOUT_S, see_out
+from raytide.errors import ClusterError
+from raytide.local.home import ClusterDir, Record, uid_for
+from raytide.local.remote import install, mirror, notes
+from raytide.local.remote.head_files import CONFIG, HEAD, KEY
+from raytide.local.remote.site import Site
+from raytide.local.view import read_store
+from raytide.model.cloud import Cloud
+from raytide.model.config import ClusterConfig
+from raytide.model.ledger import Ledger
+from raytide.model.provider import Machine
+from raytide.providers import tuning_for
+from raytide.providers.hosts import Hosts
+from raytide.store.sqlite import open_for_control
+
+POLL_S = 1.0
+
+
+def take_down(
+    directory: ClusterDir, record: Record, environment: Mapping[str, str]
+) -> tuple[Ledger, list[str]]:
+    """Returns the bill, and what still costs money."""
+    site = Site(directory, record, environment)
+    cloud = site.cloud
+    if isinstance(cloud, Hosts):
+        return _free_hosts(site, cloud)
+    head = _find_head(site)
+    by_head = head is not None and _ask_head(site, head) is not None
+    if head:  # first, so that the workers never have two owners
+        cloud.terminate([head.id])
+    ledger = release_workers(directory.store, site.config, cloud, may_lack_claims=not by_head)
+    deadline = time.monotonic() + TIMEOUT_S
+    while head := cloud.head():
+        if time.monotonic() > deadline:
+            raise ClusterError(f"its head, {head.name or head.id}, does not go")
+        cloud.terminate([head.id])
+        time.sleep(POLL_S)
+    return ledger, list(cloud.clean_up())
+
+
+def release_workers(
+    store: Path, config: ClusterConfig, cloud: Cloud, may_lack_claims: bool
+) -> Ledger:
+    with contextlib.closing(open_for_control(store)) as opened:
+        if may_lack_claims:  # so the listing's lag is waited out, for a launch that we never saw
+            opened.commit(replace(opened.load(), rebuilt_at=time.time()), ())
+        controller = Controller(
+            uid=uid_for(config.name),
+            config=replace(config, adopts_by_name=True),
+            tuning=replace(tuning_for(config, cloud), listing_poll_s=POLL_S * 2),
+            provider=cloud,
+            link=None,
+            store=opened,
+            runner=(runner := ThreadRunner()),
+            resuming=False,
+        )
+        return see_out(controller, runner)
+
+
+def _free_hosts(site: Site, hosts: Hosts) -> tuple[Ledger, list[str]]:
+    """Only the head may be able to reach the workers, so its word is taken for them."""
+    head, left, trouble = None, None, []
+    try:
+        if head := hosts.head():
+            left = _ask_head(site, head)
+            hosts.end_head(head, site.shell(head))
+    except ClusterError as error:
+        host = site.config.provider_settings["head_ip"]
+        trouble = [f"Ray and its controller may still run on {host}, since {error}."]
+    if left is None:
+        release_workers(site.directory.store, site.config, hosts, may_lack_claims=True)
+        left = list(hosts.clean_up())
+    return read_store(site.directory)[1], [*trouble, *left]
+
+
+def _find_head(site: Site) -> Machine | None:
+    launched_at = notes.read(site.directory, "launch").get("at", 0.0)
+    while not (head := site.cloud.head()) and time.time() < launched_at + site.cloud.listing_lag_s:
+        time.sleep(POLL_S)
+    return head
+
+
+def _ask_head(site: Site, head: Machine) -> list[str] | None:
+    """What it says is left over, or None if it could not end the workers."""
+    with contextlib.suppress(ClusterError):
+        shell = site.shell(head)
+        if not head.stopped and head.address and install.is_installed(shell, site.uid):
+            install.call(shell, site.uid, "down")
+            report = shell.ask(f"echo; {install.calling(site.uid, 'report')}")
+            beat = mirror.take(site.directory, f"{report}\n".encode())
+            # A stopped machine or a host keeps its disk.
+            secrets = " ".join(
+                f"{home_of(site.uid)}/{name}" for name in (KEY, CONFIG, HEAD, "token")
+            )
+            shell.ask(f"rm -f {secrets}")
+            return beat.leftovers if beat else None
+    return None

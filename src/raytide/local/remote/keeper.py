@@ -1,0 +1,155 @@
+"""Stands where a head's process would, for a head on another machine.
+
+It carries out each `up`, passes edits on, and keeps the tunnel. It never launches a worker, and
+the cluster does not need it.
+"""
+
+import sys
+import threading
+import time
+from dataclasses import asdict
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+
+from raytide.config.overrides import read_overridden
+from raytide.control.calls import describe_error
+from raytide.local.edits import Edits
+from raytide.local.head import HEAD
+from raytide.local.home import ClusterDir, Record
+from raytide.local.remote import applying, mirror, notes
+from raytide.local.remote.head_files import Beat
+from raytide.local.remote.notes import Order, Outcome, Restart
+from raytide.local.remote.site import Site
+from raytide.local.view import read_store
+
+TICK_S, RECONNECT_S, LOOK_EVERY_S, RETRY_S = 0.25, 1.0, 20.0, 30.0
+BARE_TICKS = 240  # long enough for another machine's `up` to restart the service
+GONE_AFTER_S = 120.0  # above any listing's lag
+
+
+class Keeper:
+    def __init__(self, directory: ClusterDir, record: Record) -> None:
+        self._directory, self._record = directory, record
+        self._edits = Edits(directory)
+        self._site = Site(directory, record)
+        self._problems: dict[str, str] = {}
+        self._busy = True  # with an order, during which the head may be in any state
+        self._retry_at = self._looked_at = 0.0
+        self._bare_ticks = 0
+        self._missed_since: float | None = None
+
+    def run(self) -> None:
+        threading.Thread(target=self._keep_tunnel, daemon=True).start()
+        while (record := self._directory.read()) and record.uid == self._record.uid:
+            self._record, order = record, Order(**notes.read(self._directory, "order"))
+            if notes.outcome(self._directory) is None:
+                self._carry_out(order)
+            self._busy = False
+            self._follow_edits(order)
+            self._revive(order)
+            problems = {topic: text for topic, text in self._problems.copy().items() if text}
+            if problems != notes.read(self._directory, "problems"):
+                notes.write(self._directory, "problems", problems)
+            time.sleep(TICK_S)
+
+    def _carry_out(self, order: Order) -> None:
+        self._busy, content = True, self._directory.config.read_bytes()
+        try:
+            self._site = applying.prepared(self._directory, self._record)
+            digest = applying.apply(self._site, order, self._directory.output(HEAD))
+            outcome = Outcome(order.id, digest)
+        except Exception as error:  # noqa: BLE001 - `up` has to hear of it
+            outcome = Outcome(order.id, error=describe_error(error))
+        self._problems["up"] = outcome.error and f"The last `up` failed: {outcome.error}"
+        self._note_sent(content)
+        self._retry_at = time.monotonic() + RETRY_S
+        notes.write(self._directory, "outcome", asdict(outcome))
+
+    def _follow_edits(self, order: Order) -> None:
+        edits = self._edits
+        edits.check(self._record.source, partial(read_overridden, self._record.overrides))
+        self._problems["config"] = edits.error and f"Keeping the last good config: {edits.error}"
+        is_sent = notes.read(self._directory, "sent").get("digest") == edits.config.digest
+        if is_sent or not notes.beat(self._directory).get("supervised"):
+            return
+        with self._directory.exclusive():  # `up` writes its config just before its order
+            if notes.outcome(self._directory) is None:
+                return
+        if self._problems.get("edit") and time.monotonic() < self._retry_at:
+            return
+        try:
+            before, self._site = self._site, applying.prepared(self._directory, self._record)
+            digest = applying.push_edit(self._site, order)
+        except Exception as error:  # noqa: BLE001 - the head keeps the config that it has
+            self._problems["edit"] = f"An edit has not reached the head: {describe_error(error)}"
+            self._retry_at = time.monotonic() + RETRY_S
+            return
+        self._problems["edit"] = ""
+        old, now = before.remote, self._site.remote
+        if (old.head, old.files) != (now.head, now.files):
+            self._problems["up"] = "The head's set-up or the files were edited. Run `raytide up`."
+        self._note_sent(edits.config.content)
+        notes.write(self._directory, "outcome", asdict(Outcome(order.id, digest)))
+
+    def _revive(self, order: Order) -> None:
+        """After a reboot of the head, nothing there starts by itself."""
+        beat = notes.beat(self._directory)
+        is_bare = beat and not beat["supervised"] and beat["leftovers"] is None
+        self._bare_ticks = self._bare_ticks + 1 if is_bare else 0
+        if self._bare_ticks > BARE_TICKS and time.monotonic() > self._retry_at:
+            self._carry_out(Order(order.id, Restart.IF_CHANGED, order.working_dir))
+
+    def _note_sent(self, content: bytes) -> None:
+        notes.write(self._directory, "sent", {"digest": sha256(content).hexdigest()})
+
+    def _keep_tunnel(self) -> None:
+        while True:
+            site = self._site
+            try:
+                if head := site.head:
+                    why = mirror.follow(site, head, partial(self._hear, site))
+                    self._problems["tunnel"] = f"The head cannot be reached: {why}"
+                    self._look_for_head(site)
+            except Exception as error:  # noqa: BLE001 - the network or the provider may return
+                self._problems["tunnel"] = f"The head cannot be reached: {describe_error(error)}"
+            time.sleep(RECONNECT_S)
+
+    def _hear(self, site: Site, beat: Beat) -> bool:
+        self._problems["tunnel"], self._missed_since = "", None
+        outcome = notes.outcome(self._directory)
+        # Until our own controller has reported, what the head says is of an earlier cluster.
+        is_ours = outcome and read_store(self._directory)[0].config_digest == outcome.digest
+        if beat.leftovers is not None and is_ours and not self._busy:
+            self._directory.begin_stopping(
+                self._record.uid, beat.stop_reason or "it was taken down"
+            )
+        now = self._site.remote
+        return (site.remote.ports, site.remote.login) == (now.ports, now.login)
+
+    def _look_for_head(self, site: Site) -> None:
+        """Workers without a head only cost money, so a head that is gone ends the cluster."""
+        if self._busy or time.monotonic() < self._looked_at + LOOK_EVERY_S:
+            return
+        self._looked_at, missed_since, self._missed_since = (
+            time.monotonic(),
+            self._missed_since,
+            None,
+        )
+        if head := site.cloud.head():
+            if head.address and not head.stopped:
+                site.remember(head)  # its address changes when it is stopped and started
+            return
+        self._missed_since = missed_since or time.monotonic()
+        if time.monotonic() - self._missed_since > GONE_AFTER_S:
+            self._directory.begin_stopping(self._record.uid, "its head is gone")
+
+
+def main() -> None:
+    directory = ClusterDir(Path(sys.argv[1]))
+    if record := directory.read():
+        Keeper(directory, record).run()
+
+
+if __name__ == "__main__":
+    main()

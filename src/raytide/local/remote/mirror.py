@@ -1,0 +1,59 @@
+"""One SSH connection to the head: tunnels to Ray, and a feed that keeps a copy of its store.
+
+So the commands read a remote cluster as they do any other, also while it cannot be reached.
+"""
+
+import contextlib
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable
+
+from raytide.files import gist_of
+from raytide.local.home import LOOPBACK, ClusterDir
+from raytide.local.remote import install, notes
+from raytide.local.remote.head_files import Beat
+from raytide.local.remote.site import Site
+from raytide.model.provider import Machine
+from raytide.raylink.access import host_and_port
+from raytide.store.sqlite import open_for_control
+
+
+def follow(site: Site, head: Machine, goes_on: Callable[[Beat], bool]) -> str:
+    """Returns why the connection ended."""
+    ports, remote = site.record.ports, site.remote
+    dashboard = LOOPBACK if remote.dashboard_on_loopback else head.address
+    options = [
+        "-TC",
+        "-oExitOnForwardFailure=yes",
+        f"-L{LOOPBACK}:{ports['port']}:{LOOPBACK}:{remote.ports[0]}",
+        f"-L{LOOPBACK}:{ports['dashboard_port']}:{host_and_port(dashboard, remote.ports[1])}",
+    ]
+    command = site.shell(head).command(["sh", "-c", install.calling(site.uid, "feed")], *options)
+    with tempfile.TemporaryFile() as errors:
+        with subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors
+        ) as ssh:
+            try:
+                for line in ssh.stdout or ():
+                    if (beat := take(site.directory, line)) and not goes_on(beat):
+                        break
+            finally:
+                ssh.kill()
+        errors.seek(0)
+        return gist_of(errors.read().decode(errors="replace")) or "the connection ended"
+
+
+def take(directory: ClusterDir, line: bytes) -> Beat | None:
+    if not (line.startswith(b'{"beat"') and line.endswith(b"\n")):  # `.bashrc` may print too
+        return None
+    message = json.loads(line)
+    if message["changes"] and any(message["changes"].values()):
+        with contextlib.closing(open_for_control(directory.store)) as store:
+            store.absorb(message["changes"])
+    if notes.read(directory, "beat") == message["beat"]:
+        os.utime(directory.path / "beat.json")
+    else:
+        notes.write(directory, "beat", message["beat"])
+    return Beat(**message["beat"])

@@ -1,0 +1,94 @@
+"""A remote cluster as its files on this machine describe it: its cloud, and the way to its head."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from raytide.bootstrap.shell import Shell
+from raytide.config.load import parse_config
+from raytide.errors import ClusterError
+from raytide.local.edits import saved_config
+from raytide.local.home import ClusterDir, Record, uid_for
+from raytide.local.remote import notes
+from raytide.model.cloud import Cloud
+from raytide.model.config import ClusterConfig
+from raytide.model.provider import Machine, ProviderContext
+from raytide.model.recipe import Remote
+from raytide.providers import create_cloud
+
+# A job's cluster has to go even if the machine that started it never returns.
+ABANDONED_AFTER_MINUTES = 30
+
+
+class Site:
+    def __init__(
+        self,
+        directory: ClusterDir,
+        record: Record,
+        environment: Mapping[str, str] = os.environ,
+        file: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Without a file, it is the one that was last prepared."""
+        self.directory, self.record, self._environment = directory, record, environment
+        file = (
+            file or notes.read(directory, "prepared") or own_file(saved_config(directory), record)
+        )
+        self.config: ClusterConfig = parse_config(json.dumps(file).encode(), directory.config)
+        assert self.config.remote
+        self.remote: Remote = self.config.remote
+        self.uid = uid_for(self.config.name)
+
+    @cached_property
+    def cloud(self) -> Cloud:
+        self.directory.workers.mkdir(mode=0o700, exist_ok=True)
+        context = ProviderContext(
+            cluster_name=self.config.name,
+            cluster_uid=self.uid,
+            settings=self.config.provider_settings,
+            ray_address="",
+            environment=self._environment,
+            state_dir=str(self.directory.workers),
+            temp_dir=self.record.temp_dir,
+            working_dir=self.record.working_dir,
+        )
+        return create_cloud(self.config, context)
+
+    @property
+    def head(self) -> Machine | None:
+        """As it was last seen."""
+        fields = notes.read(self.directory, "head")
+        return Machine(**fields) if fields else None
+
+    def remember(self, head: Machine) -> None:
+        notes.write(self.directory, "head", asdict(head))
+
+    def door(self, head: Machine) -> str:
+        is_inside = self.config.provider_settings.get("use_internal_ips")
+        return head.address if is_inside else head.public_address or head.address
+
+    def shell(self, head: Machine | None = None) -> Shell:
+        if (head := head or self.head) is None:
+            raise ClusterError(f"{self.record.name} has no head yet.")
+        known_hosts = self.directory.workers / "known_hosts"
+        shell = Shell.to(self.door(head), head.name or head.id, self.remote.login, known_hosts)
+        return replace(shell, environment=self._environment)
+
+
+def own_file(config: ClusterConfig, record: Record) -> dict[str, Any]:
+    assert config.remote
+    file = dict(config.remote.file)
+    if key := config.remote.login.key:
+        path = Path(record.working_dir, os.path.expanduser(key))  # noqa: PTH111
+        file["auth"] = file["auth"] | {"ssh_private_key": str(path)}
+    if not record.temporary:
+        return file
+    policy = {"idle_cluster_timeout_minutes": ABANDONED_AFTER_MINUTES, **file.get("policy", {})}
+    return file | {
+        "cluster_name": f"{config.name[:50].rstrip('-_.')}-{record.uid[:8]}",
+        "provider": file["provider"] | {"cache_stopped_nodes": False},
+        "policy": policy,
+    }

@@ -1,0 +1,67 @@
+"""How a bare machine becomes a Ray node. Commands may hold secrets, so no repr shows one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    name: str  # such as `setup_commands[2]`
+    line: str = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Docker:
+    program: str
+    image: str
+    container: str
+    options: tuple[str, ...] = field(repr=False)  # shell text
+    pulls: bool
+    detects_gpus: bool
+    sizes_shm: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    declared: Mapping[str, float]  # the type's resources as the file has them, zeros too
+    initialization: tuple[Step, ...]  # outside the container
+    setup: tuple[Step, ...]
+    start: tuple[Step, ...]
+    docker: Docker | None
+
+    @property
+    def essence(self) -> list[object]:
+        """What a node would have to be set up again for."""
+        steps = (self.initialization, self.setup, self.start)
+        docker = self.docker and [self.docker.image, self.docker.container, self.docker.options]
+        return [*([step.line for step in kind] for kind in steps), docker]
+
+
+@dataclass(frozen=True, slots=True)
+class Login:
+    user: str = ""
+    key: str = ""  # a path
+    proxy_command: str = field(default="", repr=False)
+    proxies_by_id: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Files:
+    mounts: Mapping[str, str] = field(default_factory=dict)  # by where each is to go
+    from_head: tuple[str, ...] = ()
+    continuous: bool = False
+    excludes: tuple[str, ...] = ()
+    filters: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Remote:
+    login: Login
+    files: Files
+    head: Recipe
+    workers: Mapping[str, Recipe]
+    ports: tuple[int, int]  # of the GCS and of the dashboard
+    dashboard_on_loopback: bool
+    uses_token: bool
+    file: Mapping[str, Any] = field(repr=False)  # all of it, in today's style

@@ -1,0 +1,70 @@
+"""What the head's service does to Ray and to machines."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from raytide.bootstrap.shell import Shell
+from raytide.config.facts import completed
+from raytide.config.load import load_config
+from raytide.control.passes import Pass
+from raytide.local.home import LOOPBACK
+from raytide.local.remote import ending
+from raytide.local.remote.head_files import CONFIG, head_node
+from raytide.model.cloud import Cloud
+from raytide.model.config import ClusterConfig
+from raytide.monitor.api import Monitor
+from raytide.monitor.loop import Loop, occupied
+from raytide.monitor.machines import context_for
+from raytide.monitor.records import MonitorDir
+from raytide.providers import create_cloud
+from raytide.providers.hosts import Hosts
+
+if TYPE_CHECKING:
+    from raytide.monitor.service import Service
+
+
+class OwnMonitor(Monitor):
+    _owns_head = True
+
+    def __init__(self, address: str, config: Path, watched: Path) -> None:
+        super().__init__(address, config, monitor_ip=LOOPBACK)
+        self._watched = watched
+
+    def _after_pass(self, directory: MonitorDir, loop: Loop, done: Pass) -> None:
+        os.utime(self._watched)
+        super()._after_pass(directory, loop, done)
+
+
+def release_workers(service: "Service") -> Sequence[str]:
+    """Returns what only the head knows to be left over."""
+    with occupied(service.directory):
+        config, cloud = _open(service)
+        is_lost = service.directory.controlled.exists() and not service.directory.store.exists()
+        ending.release_workers(service.directory.store, config, cloud, is_lost)
+        return cloud.clean_up() if isinstance(cloud, Hosts) else ()
+
+
+def restart_ray(service: "Service") -> None:
+    config, cloud = _open(service)
+    token = (service.path / "token").read_text() if service.head.has_token else ""
+    shell = Shell(log=service.path / "restarts.log")
+    node = head_node(shell, completed(config, cloud.facts), cloud, service.head.machine, token)
+    assert config.remote
+    node.ensure_container(config.remote.files.mounts, may_replace=False)
+    node.start()
+
+
+def end_own_machine(service: "Service") -> None:
+    """A policy has ended the cluster, and the user's machine may be away."""
+    _, cloud = _open(service)
+    if isinstance(cloud, Hosts):  # the head need not be able to log in to itself
+        cloud.end_head(service.head.machine, Shell())
+    else:
+        cloud.terminate([service.head.machine.id])
+
+
+def _open(service: "Service") -> tuple[ClusterConfig, Cloud]:
+    config = load_config(service.path / CONFIG)
+    return config, create_cloud(config, context_for(service.directory, config, ""))

@@ -1,0 +1,155 @@
+"""The controller on the head of a cluster that `up` made, and what supervises it there.
+
+`python -m raytide.monitor.service ROLE DIRECTORY`. The user's machine calls `start`, `stop`,
+`feed` and `down` over SSH.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import shutil
+import socket
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+from raytide import processes
+from raytide.errors import RaytideError
+from raytide.files import last_words, write_private
+from raytide.local.home import LOOPBACK
+from raytide.local.remote.head_files import CONFIG, HEAD, Beat, Head
+from raytide.local.supervisor import CONTROLLER, SUPERVISOR, TICK_S, Ward, Watchdog
+from raytide.monitor.records import MonitorDir
+from raytide.store.sqlite import Cursor, SqliteStore
+
+SILENT_TICKS = 30  # after which a head whose GCS takes no connection is started again
+LOG_BYTES = 10 * 2**20
+
+
+class Service:
+    def __init__(self, path: Path) -> None:
+        self.path, self.ended = path, path / "ended"  # which holds what may be left over
+        os.environ["RAYTIDE_HOME"] = str(path / "state")
+        self.head = Head.parse((path / HEAD).read_bytes())
+        self.directory = MonitorDir.named(self.head.cluster)
+
+    def start(self) -> None:
+        self.stop()
+        if self.ended.exists():  # what is here is an earlier cluster's
+            shutil.rmtree(self.path / "state", ignore_errors=True)
+            self.ended.unlink()
+        self._spawn(SUPERVISOR)
+
+    def stop(self) -> None:
+        for role in (SUPERVISOR, CONTROLLER):
+            processes.end(processes.running(self._pid_file(role)))
+
+    def down(self) -> None:
+        from raytide.monitor.on_head import release_workers
+
+        self.stop()
+        write_private(self.ended, json.dumps(release_workers(self)).encode())
+
+    def feed(self, once: bool = False) -> None:
+        """It ends when nobody reads it any more."""
+        cursor = Cursor()
+        while True:
+            # Before the store is read, so that the last changes come with the end or before it.
+            ended, changes = self.ended.exists(), None
+            if self.directory.store.exists():
+                with contextlib.closing(SqliteStore(self.directory.store)) as store:
+                    changes = store.changes(cursor)
+            record = self.directory.recall()
+            beat = Beat(
+                pid=self.directory.pid,
+                supervised=bool(processes.running(self._pid_file(SUPERVISOR))),
+                leftovers=json.loads(self.ended.read_bytes()) if ended else None,
+                stop_reason=record.stop_reason if record else "",
+                last_words=self._last_words(),
+            )
+            print(json.dumps({"beat": asdict(beat), "changes": changes}), flush=True)
+            if once:
+                return
+            time.sleep(TICK_S)
+
+    def supervise(self) -> None:
+        from raytide.monitor import on_head
+
+        ward = Ward(self._pid_file(CONTROLLER), lambda: self._spawn(CONTROLLER), 0.0)
+        watchdog, silent = Watchdog(self._pid_file(CONTROLLER)), 0
+        while True:
+            try:
+                if (record := self.directory.recall()) and record.stop_reason:
+                    processes.end(processes.running(self._pid_file(CONTROLLER)))
+                    write_private(self.ended, json.dumps(on_head.release_workers(self)).encode())
+                    on_head.end_own_machine(self)
+                    return
+                ward.tend(time.monotonic())
+                silent = 0 if self._gcs_listens() else silent + 1
+                if silent > SILENT_TICKS:
+                    silent = 0
+                    on_head.restart_ray(self)
+            except (RaytideError, OSError) as error:
+                print(error, file=sys.stderr, flush=True)
+                time.sleep(10)
+            watchdog.tick()
+            time.sleep(TICK_S)
+
+    def control(self) -> None:
+        from raytide.monitor import logs
+        from raytide.monitor.on_head import OwnMonitor
+
+        logs.to_file(self.path / "controller.log", rotate_bytes=LOG_BYTES, backups=1)
+        logging.getLogger("raytide").setLevel(logging.INFO)
+        token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(self.path / "token")}
+        os.environ.pop("RAY_AUTH_TOKEN", None)
+        os.environ.update(token if self.head.has_token else {"RAY_AUTH_MODE": "disabled"})
+        address, beat = f"{LOOPBACK}:{self.head.port}", self._pid_file(CONTROLLER)
+        OwnMonitor(address, self.path / CONFIG, beat).run()
+
+    def _gcs_listens(self) -> bool:
+        with contextlib.suppress(OSError), socket.create_connection((LOOPBACK, self.head.port), 5):
+            return True
+        return False
+
+    def _last_words(self) -> str:
+        return "" if self.directory.pid else last_words(self.path / f"{CONTROLLER}.out")
+
+    def _pid_file(self, role: str) -> Path:
+        return self.path / f"{role}.pid"
+
+    def _spawn(self, role: str) -> None:
+        processes.spawn(
+            [sys.executable, "-P", "-m", "raytide.monitor.service", role, str(self.path)],
+            {**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+            str(Path.home()),
+            self.path / f"{role}.out",
+            lambda process: process.write(self._pid_file(role)),
+        )
+
+
+def main() -> None:
+    os.umask(0o077)
+    service = Service(Path(sys.argv[2]).absolute())
+    # A provider of the user's own is installed in their Python, not in ours.
+    sys.path += filter(None, os.environ.get("RAYTIDE_USERS_PATH", "").split(os.pathsep))
+    roles: dict[str, Callable[[], None]] = {
+        "start": service.start,
+        "stop": service.stop,
+        "down": service.down,
+        "feed": service.feed,
+        "report": lambda: service.feed(once=True),
+        SUPERVISOR: service.supervise,
+        CONTROLLER: service.control,
+    }
+    try:
+        roles[sys.argv[1]]()
+    except (RaytideError, BrokenPipeError) as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,204 @@
+"""Makes a provider of a cloud: each machine of ours that a listing shows is set up over SSH."""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from hashlib import sha256
+from pathlib import Path
+
+from raytide.bootstrap import sync
+from raytide.bootstrap.node import Node
+from raytide.bootstrap.shell import Shell, UnreachableError
+from raytide.errors import ClusterError, RaytideError
+from raytide.files import write_private
+from raytide.model import provider as tags
+from raytide.model.cloud import Cloud
+from raytide.model.config import ClusterConfig, NodeType
+from raytide.model.provider import LaunchRequest, LaunchResult, Machine, ProviderContext
+from raytide.model.recipe import Recipe
+from raytide.providers.hosts import Hosts
+
+AT_ONCE, LOGS_KEPT, MAX_DROPS = 64, 200, 3
+FILES_EVERY_S, MAX_PAUSE_S = 15.0, 10.0
+
+
+@dataclass(slots=True)
+class Work:
+    stage: str = "waiting for SSH"
+    failure: str = ""
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    done: threading.Event = field(default_factory=threading.Event)
+
+
+def pinned(cloud: Cloud, node_type: NodeType, recipe: Recipe) -> Mapping[str, float]:
+    """A cloud's machines are made to offer what was planned with. Hosts of one type may differ."""
+    return (
+        recipe.declared if isinstance(cloud, Hosts) else {**node_type.resources, **recipe.declared}
+    )
+
+
+class Bootstrapped:
+    def __init__(
+        self, cloud: Cloud, config: ClusterConfig, context: ProviderContext, token: str
+    ) -> None:
+        self.cloud, self.listing_lag_s = cloud, cloud.listing_lag_s
+        self._context, self._token, self._dir = context, token, Path(context.state_dir) / "setup"
+        self._dir.mkdir(mode=0o700, exist_ok=True)
+        self._slots, self._lock = threading.Semaphore(AT_ONCE), threading.Lock()
+        self._work: dict[str, Work] = {}
+        self._finished: dict[str, str] = {}  # by machine: the digest of the files that it has
+        self._files, self._hashed_at, self._hashing = "", -math.inf, threading.Lock()
+        self.configure(config, 900.0)
+
+    def configure(self, config: ClusterConfig, timeout_s: float) -> None:
+        assert config.remote
+        self._config, self._remote, self._timeout_s = config, config.remote, timeout_s
+        self._hashed_at = -math.inf
+        if isinstance(self.cloud, Hosts):
+            self.cloud.remote, self.cloud.settings = config.remote, config.provider_settings
+
+    def launch(self, request: LaunchRequest) -> Mapping[str, LaunchResult]:
+        return self.cloud.launch(request)
+
+    def list(self) -> Sequence[Machine]:
+        machines = self.cloud.list()
+        if self._files_are_due() and not self._hashing.locked():
+            threading.Thread(target=self._refresh_files, daemon=True).start()
+        listed = {machine.id for machine in machines}
+        with self._lock:
+            for gone in self._work.keys() - listed:
+                self._work.pop(gone).cancelled.set()
+            return [self._follow(machine) for machine in machines]
+
+    def terminate(self, machine_ids: Sequence[str]) -> None:
+        with self._lock:
+            # Also for those that have none, so that no set-up begins from here on.
+            begun = [self._work[name] for name in machine_ids if name in self._work]
+            for name in machine_ids:
+                self._work.setdefault(name, Work()).cancelled.set()
+        for work in begun:
+            work.done.wait(2)  # or Ray could be started on a host that is free again
+        self.cloud.terminate(machine_ids)
+        for name in machine_ids:
+            self._finished.pop(name, None)
+            self._path(name, "done").unlink(missing_ok=True)
+        self._prune()
+
+    def _follow(self, machine: Machine) -> Machine:
+        is_ours = machine.tags.get(tags.TAG_UID) == self._context.cluster_uid
+        has_recipe = machine.tags.get(tags.TAG_NODE_TYPE) in self._remote.workers
+        if machine.stopped or not (is_ours and has_recipe and machine.address):
+            return machine
+        work, has = self._work.get(machine.id), self._files_on(machine.id)
+        is_behind = has is not None and self._files not in ("", has)
+        is_free = work is None or (work.done.is_set() and not work.cancelled.is_set())
+        if (work is None and has is None) or (is_behind and is_free):
+            work = self._work[machine.id] = Work()
+            threading.Thread(target=self._run, args=(machine, work, is_behind), daemon=True).start()
+        if work is None or has is not None:
+            return machine
+        return replace(machine, stopped=bool(work.failure), detail=work.failure or work.stage)
+
+    def _run(self, machine: Machine, work: Work, only_files: bool) -> None:
+        log = self._path(machine.id, "log")
+        try:
+            node = self._node(machine, work, log)
+            files = self._send_files(node) if only_files else self._set_up(node, work)
+            if not work.cancelled.is_set():
+                write_private(self._path(machine.id, "done"), files.encode())
+                self._finished[machine.id] = files
+        except Exception as error:  # noqa: BLE001 - whatever it is, it is this machine's failure
+            cause = error if isinstance(error, RaytideError) else repr(error)
+            work.failure = f"{cause} (output in {log})"
+            if only_files:  # a worker that runs is never given up for this
+                work.cancelled.wait(FILES_EVERY_S)
+        finally:
+            work.done.set()
+
+    def _set_up(self, node: Node, work: Work) -> str:
+        """Until the machine has said that Ray is not on it, it may have work. So nothing fails."""
+        tries = drops = 0
+        while not work.cancelled.wait(min(0.5 * tries, MAX_PAUSE_S)):
+            tries += 1
+            with self._slots:
+                try:
+                    if node.has_started():
+                        return ""
+                except ClusterError as error:
+                    work.stage = str(error)
+                    continue
+                try:
+                    files = self._send_files(node)
+                    node.set_up(self._mounts(), files)
+                    node.start()
+                    return files
+                except UnreachableError:  # a command may restart the machine, or its sshd
+                    if (drops := drops + 1) == MAX_DROPS:
+                        raise
+        return ""
+
+    def _send_files(self, node: Node) -> str:
+        files = self._digest()
+        node.send_files(self._remote.files, self._mounts())
+        return files
+
+    def _node(self, machine: Machine, work: Work, log: Path) -> Node:
+        context, name = self._context, machine.name or machine.id
+        kind = machine.tags[tags.TAG_NODE_TYPE]
+        node_type, recipe = self._config.worker_types[kind], self._remote.workers[kind]
+        host = name if isinstance(self.cloud, Hosts) else machine.address
+        shell = Shell.to(host, name, self._remote.login, self._dir.parent / "known_hosts")
+        return Node(
+            shell=replace(
+                shell, environment=context.environment, log=log, cancelled=work.cancelled
+            ),
+            uid=context.cluster_uid,
+            id=machine.id,
+            name=name,
+            node_type=node_type,
+            recipe=recipe,
+            resources=pinned(self.cloud, node_type, recipe),
+            head_ip=context.ray_address.rpartition(":")[0].strip("[]"),
+            timeout_s=self._timeout_s,
+            token=self._token,
+            tell=lambda stage: setattr(work, "stage", stage),
+        )
+
+    def _mounts(self) -> dict[str, Path]:
+        return sync.sources(self._remote.files, self._context.working_dir, on_head=True)
+
+    def _files_are_due(self) -> bool:
+        is_stale = time.monotonic() - self._hashed_at > FILES_EVERY_S
+        return self._hashed_at == -math.inf or (self._remote.files.continuous and is_stale)
+
+    def _digest(self) -> str:
+        with self._hashing:
+            if self._files_are_due():
+                self._files = sync.digest(self._remote.files, self._mounts(), Shell())
+                self._hashed_at = time.monotonic()
+            return self._files
+
+    def _refresh_files(self) -> None:
+        with contextlib.suppress(ClusterError):  # the next set-up meets it, and reports it
+            self._digest()
+
+    def _files_on(self, machine_id: str) -> str | None:
+        """None until it has been set up."""
+        if machine_id not in self._finished and machine_id not in self._work:
+            with contextlib.suppress(FileNotFoundError):
+                self._finished[machine_id] = self._path(machine_id, "done").read_text()
+        return self._finished.get(machine_id)
+
+    def _path(self, machine_id: str, suffix: str) -> Path:
+        is_plain = len(machine_id) < 100 and "/" not in machine_id
+        name = machine_id if is_plain else sha256(machine_id.encode()).hexdigest()[:16]
+        return self._dir / f"{name}.{suffix}"
+
+    def _prune(self) -> None:
+        with contextlib.suppress(FileNotFoundError):  # another call is at it too
+            logs = [log for log in self._dir.glob("*.log") if not log.with_suffix(".done").exists()]
+            for log in sorted(logs, key=lambda log: log.stat().st_mtime)[:-LOGS_KEPT]:
+                log.unlink()

@@ -1,0 +1,263 @@
+"""The `local` provider: a fixed list of hosts, each of which is in use or free."""
+
+import builtins
+import contextlib
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from shlex import quote
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from raytide.bootstrap import docker, node, scripts
+from raytide.bootstrap.shell import CommandError, Shell, at, writing
+from raytide.errors import ClusterError
+from raytide.files import write_private
+from raytide.model import provider as tags
+from raytide.model.cloud import Facts
+from raytide.model.config import NodeType
+from raytide.model.provider import LaunchRequest, LaunchResult, Machine, Outcome, ProviderContext
+from raytide.model.recipe import Recipe, Remote
+
+FORMAT = 1
+AT_ONCE, ENDED_KEPT, TRIES, PROBED = 32, 1000, 4, 8
+TAKEN = 3
+RAY_RUNS = "grep -qsx raylet /proc/[0-9]*/comm"
+SIZE = (
+    "echo; echo $(nproc) $(awk '/MemTotal/ {print $2}' /proc/meminfo) "
+    "$(nvidia-smi -L 2>/dev/null | grep -c ^GPU)"
+)
+RAYS_MEMORY_SHARE = 0.6  # the object store and the system have the rest
+
+
+@dataclass(slots=True)
+class Book:
+    in_use: dict[str, Machine] = field(default_factory=dict)  # by host
+    ended: list[str] = field(default_factory=list)  # so that a repeat revives none
+    tried_at: dict[str, float] = field(default_factory=dict)
+    unreached: dict[str, str] = field(default_factory=dict)  # Ray may still run on these
+    format: int = FORMAT
+
+
+CODEC = TypeAdapter(Book)
+
+
+class Hosts:
+    """Each host also notes whose it is, so that a lost book can be written again."""
+
+    listing_lag_s = 0.0
+
+    def __init__(self, context: ProviderContext, remote: Remote) -> None:
+        self._context, self._uid = context, context.cluster_uid
+        self.remote, self.settings = remote, context.settings
+        self._file = Path(context.state_dir) / "hosts.json"
+        self._lock, self._launching = threading.RLock(), dict[str, threading.Lock]()
+        self._reserved: set[str] = set()
+        self._book: Book | None = None
+
+    def prepare(self, file: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(file)
+
+    def for_head(self, file: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(file)
+
+    def facts(self, node_type: NodeType) -> Facts:
+        """The least of a few hosts, since any of them may be the one that is launched."""
+        with ThreadPoolExecutor(PROBED) as pool:
+            sizes = [s for s in pool.map(self._size, self._hosts_for(node_type)[:PROBED]) if s]
+        cpus, kib, gpus = map(min, zip(*sizes, strict=True)) if sizes else (0, 0, 0)
+        found = {"CPU": cpus, "memory": int(kib * 1024 * RAYS_MEMORY_SHARE), "GPU": gpus}
+        return Facts({name: amount for name, amount in found.items() if amount})
+
+    def head(self) -> Machine | None:
+        host = self.settings["head_ip"]
+        shell = self._shell(host)
+        if (owner := _owner(shell, host)) and owner.tags.get(tags.TAG_UID) == self._uid:
+            return self._machine(host, owner.id, owner.tags)
+        if owner or shell.ask(f"{RAY_RUNS} && echo yes; true") != "yes":
+            return None
+        return self._machine(host, f"ray-{host}", {tags.TAG_KIND: "head"})
+
+    def launch(self, request: LaunchRequest) -> Mapping[str, LaunchResult]:
+        if request.tags.get(tags.TAG_KIND) == "head":
+            return {c: self._claim(self.settings["head_ip"], request, c) for c in request.claim_ids}
+        with self._launching.setdefault(request.token, threading.Lock()):
+            with ThreadPoolExecutor(AT_ONCE) as pool:
+                results = pool.map(lambda claim: self._launch(request, claim), request.claim_ids)
+            return dict(zip(request.claim_ids, results, strict=True))
+
+    def list(self) -> Sequence[Machine]:
+        with self._lock:
+            return builtins.list(self._open().in_use.values())
+
+    def terminate(self, machine_ids: Sequence[str]) -> None:
+        known = [machine for machine in self.list() if machine.id in machine_ids]
+        with ThreadPoolExecutor(AT_ONCE) as pool:
+            builtins.list(pool.map(self._release, known))
+
+    def end_head(self, head: Machine, shell: Shell) -> None:
+        self._stop(shell, head, self.remote.head)
+
+    def clean_up(self) -> Sequence[str]:
+        with self._lock:
+            unreached = self._open().unreached
+        return [f"Ray may still run on {host}, since {why}." for host, why in unreached.items()]
+
+    def _launch(self, request: LaunchRequest, claim_id: str) -> LaunchResult:
+        refusal, tried = (
+            LaunchResult(Outcome.NO_CAPACITY, detail="every host is in use"),
+            set[str](),
+        )
+        while len(tried) < TRIES:
+            with self._lock:
+                book = self._open()
+                if claim_id in book.ended or any(m.id == claim_id for m in book.in_use.values()):
+                    return LaunchResult(Outcome.LAUNCHED, claim_id)
+                taken = {*book.in_use, *self._reserved, *tried}
+                free = [host for host in self._hosts_for(request.node_type) if host not in taken]
+                if not free:
+                    break
+                # In turn, so that a host that fails is the last to be tried again.
+                host = min(free, key=lambda host: book.tried_at.get(host, 0.0))
+                book.tried_at[host] = time.time()
+                self._reserved.add(host)
+            tried.add(host)
+            try:
+                if (refusal := self._claim(host, request, claim_id)).outcome is Outcome.LAUNCHED:
+                    self._note(host, self._machine(host, claim_id, request.tags_for(claim_id)))
+                    break
+            finally:
+                self._reserved.discard(host)
+        return refusal
+
+    def _claim(self, host: str, request: LaunchRequest, claim_id: str) -> LaunchResult:
+        note = json.dumps({"id": claim_id, "tags": request.tags_for(claim_id)})
+        file = quote(at(_owner_file(host)))
+        is_anothers = f"[ -e {file} ] && ! grep -qF {quote(self._uid)} {file} && {RAY_RUNS}"
+        try:
+            script = f"if {is_anothers}; then exit {TAKEN}; fi; {writing(_owner_file(host), note)}"
+            self._shell(host).ask(script, 12)
+        except CommandError as error:
+            why = "runs another cluster's Ray" if error.code == TAKEN else f"{error}"
+            return LaunchResult(Outcome.NO_CAPACITY, detail=f"{host} {why}")
+        except ClusterError as error:
+            return LaunchResult(Outcome.NO_CAPACITY, detail=str(error))
+        return LaunchResult(Outcome.LAUNCHED, claim_id)
+
+    def _release(self, machine: Machine) -> None:
+        """A host that is cut off is freed all the same, and cleared when it is next used."""
+        recipe = self.remote.workers.get(machine.tags.get(tags.TAG_NODE_TYPE, ""), self.remote.head)
+        try:
+            self._stop(self._shell(machine.name), machine, recipe)
+            self._note(machine.name, None, ended=machine.id)
+        except ClusterError as error:
+            self._note(machine.name, None, ended=machine.id, trouble=str(error))
+
+    def _stop(self, shell: Shell, machine: Machine, recipe: Recipe) -> None:
+        host = machine.name
+        if (owner := _owner(shell, host)) and owner.tags.get(tags.TAG_UID) != self._uid:
+            return  # it was cut off for so long that another cluster has it
+        if recipe.docker:
+            shell.ask(docker.removing(recipe.docker))
+        elif tags.TAG_UID not in machine.tags:  # Ray launched it, so its processes have no mark
+            output = f"{node.folder_of(self._uid, host)}/output"
+            shell.ask(scripts.step("ray stop --force", {}, output, 30))
+        shell.ask(f"{node.stopping(self._uid, host)}; rm -f {quote(at(_owner_file(host)))}")
+
+    def _note(self, host: str, machine: Machine | None, ended: str = "", trouble: str = "") -> None:
+        with self._lock:
+            book = self._open()
+            if machine:
+                book.in_use[host] = machine
+            elif host in book.in_use and book.in_use[host].id == ended:
+                del book.in_use[host]
+                book.ended = [*book.ended, ended][-ENDED_KEPT:]
+            book.unreached.pop(host, None)
+            book.unreached |= {host: trouble} if trouble else {}
+            write_private(self._file, CODEC.dump_json(book))
+
+    def _open(self) -> Book:
+        if self._book is None:
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                self._book = CODEC.validate_json(self._file.read_bytes())
+        if self._book is None:
+            self._book = self._survey()
+            write_private(self._file, CODEC.dump_json(self._book))
+        if self._book.format > FORMAT:
+            raise ClusterError(f"{self._file} was written by a newer Raytide. Upgrade to it.")
+        return self._book
+
+    def _survey(self) -> Book:
+        book = Book(self._launched_by_ray())
+
+        def look(host: str) -> None:
+            try:
+                owner = _owner(self._shell(host), host)
+            except ClusterError as error:
+                book.unreached[host] = str(error)
+                return
+            if owner and owner.tags.get(tags.TAG_UID) == self._uid:
+                book.in_use[host] = self._machine(host, owner.id, owner.tags)
+
+        with ThreadPoolExecutor(AT_ONCE) as pool:
+            builtins.list(pool.map(look, self.settings.get("worker_ips") or ()))
+        return book
+
+    def _launched_by_ray(self) -> dict[str, Machine]:
+        """Ray's own provider keeps its book in a file on the head."""
+        name, settings = self._context.cluster_name, self._context.environment
+        root = settings.get("RAY_TMPDIR") or settings.get("TMPDIR") or "/tmp"
+        file = Path(root, "ray", f"cluster-{name}.state")
+        try:
+            rows = json.loads(file.read_bytes()) if file.stat().st_uid == os.getuid() else {}
+        except (FileNotFoundError, ValueError):
+            return {}
+        ours = {tags.TAG_CLUSTER_NAME: name}
+        return {
+            host: self._machine(host, f"ray-{host}", row["tags"] | ours)
+            for host, row in rows.items()
+            if row["state"] == "running" and host in (self.settings.get("worker_ips") or ())
+        }
+
+    def _size(self, host: str) -> tuple[int, ...]:
+        with contextlib.suppress(ClusterError, ValueError):
+            cpus, kib, gpus = map(int, self._shell(host).ask(SIZE).split())
+            return cpus, kib, gpus
+        return ()
+
+    def _hosts_for(self, node_type: NodeType) -> builtins.list[str]:
+        hosts, own = self.settings.get("worker_ips") or (), node_type.node_config.get("hosts")
+        return [host for host in hosts if own is None or host in own]
+
+    def _machine(self, host: str, machine_id: str, marks: Mapping[str, str]) -> Machine:
+        address = host
+        with contextlib.suppress(OSError, UnicodeError):  # only SSH's config may know the name
+            address = socket.gethostbyname(host)
+        return Machine(
+            machine_id, marks, address=address, name=host, public_address=self._door(host)
+        )
+
+    def _door(self, host: str) -> str:
+        outside = self.settings.get("external_head_ip")
+        return str(outside) if outside and host == self.settings["head_ip"] else host
+
+    def _shell(self, host: str) -> Shell:
+        known_hosts = Path(self._context.state_dir) / "known_hosts"
+        shell = Shell.to(self._door(host), host, self.remote.login, known_hosts)
+        return replace(shell, environment=self._context.environment)
+
+
+def _owner(shell: Shell, host: str) -> Machine | None:
+    text = shell.read(_owner_file(host))
+    return Machine(**json.loads(text)) if text else None
+
+
+def _owner_file(host: str) -> str:
+    return f"~/.raytide/hosts/{host}"
