@@ -5,8 +5,7 @@ groups:
         # Either its loop has stalled, or a target that served a cluster no longer answers.
         # A cluster that is taken down leaves Ray's discovery file, and so has no `up`.
         expr: |
-          (max by (namespace, cluster) (time() - raytide_last_pass_timestamp_seconds) > 120
-            and on (namespace, cluster) raytide_workers)
+          max by (namespace, cluster) (time() - raytide_last_pass_timestamp_seconds) > 120
           or
           (max by (namespace, cluster) (
              last_over_time(raytide_cluster_ready[1d]) and on (job, instance) up == 0)

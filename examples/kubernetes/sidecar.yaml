@@ -11,7 +11,6 @@ spec:
   autoscalerOptions:
     version: v2
     image: registry.example.com/raytide:latest  # built from the Dockerfile
-    env: [{name: RAYTIDE_HOME, value: /tmp/ray/raytide}]
     command: [raytide]
     args:
     - kuberay-autoscaler

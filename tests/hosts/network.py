@@ -73,7 +73,7 @@ class Host:
         )
         run("ip", "link", "set", self._link, "master", "lan", "up")
         self.ip_command("addr", "add", f"{self.ip}/24", "dev", "eth0")
-        self.ip_command("link", "set", "eth0", "up")
+        self.ip_command("link", "set", "eth0", "address", f"02:00:00:00:00:{self.ip[-2:]}", "up")
         self.ip_command("route", "add", "default", "dev", "eth0")
         run("ip", "neigh", "flush", "dev", "lan")
         wait_for(self._listens, explain=(self.path / "log").read_text)

@@ -14,7 +14,7 @@ from tests.hosts.files import HEAD_START, TASK, WORKER_START, write
 from tests.real.rig import Handle
 from tests.waiting import wait_for
 
-pytestmark = pytest.mark.timeout(480)
+pytestmark = pytest.mark.timeout(400)
 ODD = 'my "data" it\'s $HOME'
 
 
@@ -137,6 +137,22 @@ def test_the_head_restarts_when_it_has_to_and_down_needs_neither_it_nor_our_file
     assert not list(worker.home.glob(".raytide/hosts/*"))
 
 
+def test_with_the_laptop_closed_the_head_restarts_ray_and_follows_its_policy(rig, network, hosts):
+    head, worker, _ = hosts
+    settings = {"max_workers": 1, "policy": {"idle_cluster_timeout_minutes": 0.25}}
+    settings["head_start_ray_commands"] = [f"{HEAD_START} --include-dashboard=false"]
+    rig.cli("up", write(rig, network, "alone", **settings))
+    close_laptop(rig)
+    (gcs,) = head.processes("gcs_server ")
+    gcs.kill()
+    wait_for(lambda: set(head.processes("gcs_server ")) - {gcs})
+    wait_for(lambda: not head.processes("ray") and not worker.processes("ray"))
+    cluster = Handle(rig, "alone")
+    cluster.wait(lambda: cluster.status()["state"] == "down")
+    assert "no driver and no work" in cluster.status()["stop_reason"]
+    wait_for(lambda: not rig.processes())
+
+
 def test_the_monitor_takes_over_from_ray_up_and_its_workers_keep_running(rig, network, hosts):
     head, first, second = hosts
     config = "--autoscaling-config=~/ray_bootstrap_config.yaml"
@@ -147,7 +163,10 @@ def test_the_monitor_takes_over_from_ray_up_and_its_workers_keep_running(rig, ne
         "min_workers": 1,
         "idle_timeout_minutes": 1,
         "auth": {"ssh_user": "root", "ssh_private_key": str(key)},
-        "head_start_ray_commands": [f"{HEAD_START} --include-dashboard=false {config}"],
+        # Ray's newer autoscaler launches nothing on these hosts. The older one gives no ids.
+        "head_start_ray_commands": [
+            f"RAY_enable_autoscaler_v2=0 {HEAD_START} --include-dashboard=false {config}"
+        ],
         "worker_start_ray_commands": [f"{WORKER_START} --num-cpus=1"],
     }
     file = write(rig, network, "theirs", **settings)
@@ -161,13 +180,13 @@ def test_the_monitor_takes_over_from_ray_up_and_its_workers_keep_running(rig, ne
         return done.stdout
 
     def on_head(line):
-        ssh = ["ssh", "-i", key, "-oStrictHostKeyChecking=no", "-oUserKnownHostsFile=/dev/null"]
+        ssh = ["ssh", "-qi", key, "-oStrictHostKeyChecking=no", "-oUserKnownHostsFile=/dev/null"]
         command = [*ssh, f"root@{head.ip}", f"source .bashrc >/dev/null; {line}"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         return subprocess.Popen(command, env=rig.environment, text=True, **pipes)
 
     def status():
-        shown = on_head("raytide status theirs --json").communicate()[0]
+        shown = on_head("raytide status theirs --json 2>&1").communicate()[0]
         return json.loads(shown[shown.find("{") :]) if "{" in shown else {"nodes": []}
 
     ray("up", file, "--yes", "--no-config-cache", "--disable-usage-stats")
@@ -179,7 +198,8 @@ def test_the_monitor_takes_over_from_ray_up_and_its_workers_keep_running(rig, ne
     head.processes("/monitor.py")[0].kill()
     monitor = on_head(f"raytide monitor --gcs-address 127.0.0.1:6379 {config} --logs-dir .")
     explain = lambda: head.text("monitor.log")  # noqa: E731
-    wait_for(lambda: [n["state"] for n in status()["nodes"]] == ["busy"], 120, explain, 1)
+    wait_for(lambda: monitor.poll() or status()["nodes"], 120, explain, 1)
+    wait_for(lambda: [node["state"] for node in status()["nodes"]] == ["busy"], 15, explain, 1)
     assert driver.communicate("\n")[0].endswith("kept, beside another\n"), explain()
     assert theirs.is_running()
     assert (len(first.raylets()), len(second.raylets()), monitor.poll()) == (1, 1, None)
@@ -189,7 +209,7 @@ HOLD = """
 import os, ray
 ray.init(logging_level="ERROR", log_to_driver=False)
 Actor = ray.remote(num_cpus=1)(type("A", (), {"pid": lambda self: os.getpid()}))
-pid = ray.get((actor := Actor.remote()).pid.remote())
+pid = ray.get((actor := Actor.remote()).pid.remote(), timeout=120)
 print("holding")
 input()
 ray.get((other := Actor.remote()).pid.remote(), timeout=120)

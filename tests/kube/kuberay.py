@@ -64,8 +64,7 @@ class SidecarProcess(Daemon):
         self.book = self.volume / f"raytide/monitors/{name}/workers/book.json"
         self._settings = {
             "RAY_TMPDIR": str(directory),
-            "XDG_STATE_HOME": str(directory / "state"),
-            "RAYTIDE_HOME": "",
+            "RAYTIDE_HOME": str(self.volume / "raytide"),
         }
 
     def start(self):

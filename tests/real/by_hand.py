@@ -39,7 +39,7 @@ class HandMade:
     def _start(self, resources, flags, **settings):
         self._dirs.append(directory := tempfile.mkdtemp(prefix="hand-", dir="/tmp"))
         command = raystart.command(resources, {}, directory)
-        output = self.rig.directory / f"node-{len(self._dirs)}.out"
+        output = self.rig.directory / f"node-{self.port}-{len(self._dirs)}.out"
         with output.open("w") as log:
             node = subprocess.Popen(
                 [*command, "--dashboard-agent-listen-port=0", *flags],

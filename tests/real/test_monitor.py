@@ -1,5 +1,6 @@
 """`raytide monitor` and `Monitor`, on heads that stock Ray started."""
 
+import contextlib
 import json
 import threading
 
@@ -11,6 +12,7 @@ from raytide.raylink.access import Access
 from raytide.raylink.gcs import GcsLink
 from raytide.raylink.presence import Card
 from tests.real.by_hand import HandMade
+from tests.real.rig import Handle
 from tests.support import document, kind
 from tests.waiting import wait_for
 
@@ -78,6 +80,7 @@ def test_it_scales_a_head_that_was_started_by_hand(rig, head):
     assert "hunter2" not in log
     assert rig.environment["RAY_AUTH_TOKEN"] not in log
 
+    assert "test  degraded  1" in rig.cli("list")
     monitor, cluster = head.monitor(*options, name="test", RAY_AUTOSCALER_FATESHARE_WORKERS="1")
     assert len(cluster.raylets()) == 2  # the head's has no id, and counts here
     monitor.terminate()
@@ -135,6 +138,13 @@ def test_as_a_library_it_mirrors_a_cluster_or_follows_a_function(rig, head, monk
     thread.join()
     assert "test: launch small-" in caplog.text
     assert "monitor has ended" not in head.ray_status()
+
+    refused = pytest.raises(raytide.UsageError, match="which is still up")
+    with contextlib.closing(HandMade(rig)) as other, refused:
+        raytide.Monitor(other.address, lambda: config).run()
+    assert len(Handle(rig, "test").workers()) == 1
+    assert "are gone" in rig.cli("down", "test")
+    assert "test" not in rig.cli("list")
 
 
 @pytest.mark.core_loop

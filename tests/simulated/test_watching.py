@@ -9,14 +9,16 @@ from raytide.control.metrics import Subject, families
 from raytide.control.tally import Tally
 from raytide.errors import UsageError
 from raytide.lifecycle.decide import decide
+from raytide.lifecycle.scale_down import UNNEEDED
 from raytide.lifecycle.watching import advise, watch
 from raytide.model import provider as tags
+from raytide.model.claims import Claim, Phase
 from raytide.model.policy import GpuNodes
 from raytide.model.provider import Machine
 from raytide.model.ray import NodeStatus, RayNode, RayState
 from raytide.model.reasons import Why
 from raytide.model.resources import amounts
-from raytide.model.snapshot import Listing, Reading, Snapshot
+from raytide.model.snapshot import Listing, Reading, Snapshot, State
 from raytide.model.tuning import Tuning
 from raytide.monitor.fate import above_minimums
 from raytide.monitor.setting import Wanted
@@ -95,6 +97,17 @@ def test_a_lost_nodes_machine_is_left_for_the_heartbeat_timeout():
     plans = list(passes(decide, [there, away, away, back, away, away, away], start))
     assert [bool(plan.terminations) for plan in plans] == [False] * 6 + [True]
     assert plans[3].nodes[0].state == "busy"
+
+
+def test_a_worker_whose_termination_lapsed_is_taken_back_if_it_has_joined():
+    marks = {tags.TAG_KIND: "worker", tags.TAG_UID: "u", tags.TAG_NODE_TYPE: "small"}
+    claim = Claim("c", "small", Phase.TERMINATING, UNNEEDED, 0, 0, machine_id="m", released=True)
+    listing = Listing(0.0, (Machine("m", marks, address="ip", spared=True),))
+    start = Snapshot(0.0, "u", "s", CONFIG, State({"c": claim}), listing=listing)
+    (plan,) = passes(
+        decide, [RayState("h", (HEAD, node("a", NodeStatus.BUSY, "ip", CPU=1)))], start
+    )
+    assert (plan.nodes[0].state, plan.terminations) == ("busy", ())
 
 
 def listened_to(w, *listeners):

@@ -188,6 +188,20 @@ def test_no_pod_is_doomed_while_the_order_could_not_be_delivered(world):
     assert (world.deleted, world.courier.problems["kubernetes"]) == ([], "")
 
 
+def test_an_order_that_could_not_be_delivered_in_time_lapses(world):
+    (cancelled,) = world.launch("a")
+    world.settle()
+    world.before_patch = refuse
+    world.provider.terminate([cancelled])
+    world.settle()
+    world.now, world.before_patch = world.now + 3600, lambda: None
+    world.settle()
+    assert (world.deleted, [machine.spared for machine in world.provider.list()]) == ([], [True])
+    world.provider.terminate([cancelled])
+    world.settle()
+    assert len(world.deleted) == 1
+
+
 def test_a_stuck_deletion_and_a_rewritten_size_are_reported_but_our_own_lost_reply_is_not(world):
     stuck, _ = world.launch("a", 2)
     world.after_patch = refuse

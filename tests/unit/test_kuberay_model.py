@@ -216,6 +216,8 @@ def test_only_doomed_pods_go_and_in_the_end_pods_and_book_agree(tmp_path, seed, 
             world.provider.trouble = ""
             world.provider.terminate([slot.id for slot in replica])
             chaos.ended |= {slot.id for slot in replica}
+    world.provider.trouble = ""
+    world.provider.terminate(chaos.ended)  # as it does again for an order that has lapsed
     world.settle()
     machines = world.provider.list()
     assert sorted(machine.name for machine in machines) == sorted(world.pods)

@@ -1,3 +1,4 @@
+import json
 import shutil
 import sqlite3
 from contextlib import closing
@@ -7,12 +8,15 @@ from pathlib import Path
 import pytest
 
 from raytide import ClusterError
+from raytide.model.claims import Claim, Phase
+from raytide.model.history import Sample, Totals
 from raytide.model.plan import Event, EventKind
+from raytide.model.reasons import Reason, Why
 from raytide.model.snapshot import State
 from raytide.sim.cloud import Fault
 from raytide.sim.recording import trace_of
 from raytide.store import MAX_EVENTS
-from raytide.store.sqlite import SqliteStore, open_for_control
+from raytide.store.sqlite import Cursor, SqliteStore, open_for_control
 from tests.support import kind, shape, world
 
 
@@ -101,3 +105,19 @@ def test_a_store_from_a_newer_release_is_refused_and_left_alone(tmp_path):
     with pytest.raises(ClusterError, match="newer Raytide"):
         open_for_control(tmp_path / "s.db")
     assert (tmp_path / "s.db").read_bytes() == (tmp_path / "copy").read_bytes()
+
+
+def test_a_copy_follows_a_store_through_json(tmp_path):
+    source, copy, cursor = SqliteStore(tmp_path / "a"), SqliteStore(tmp_path / "b"), Cursor()
+    copy.commit(State(teardown=True), [Event(0.0, EventKind.CONFIG, "an earlier cluster's")])
+    claims = {n: Claim(n, "t", Phase.QUEUED, Reason(Why.DEMAND, ""), 0.0, 0.0) for n in "xy"}
+    for state in (State(claims), State({"y": claims["y"]})):
+        source.commit(state, [Event(1.0, EventKind.LAUNCH, "one more")])
+        source.record(Sample(1.0, True, {}, (), Totals(cost=2.0)))
+        copy.absorb(json.loads(json.dumps(source.changes(cursor))))
+        assert (copy.load(), copy.events(), copy.totals()) == (
+            state,
+            source.events(),
+            source.totals(),
+        )
+    assert not any(source.changes(cursor).values())

@@ -112,6 +112,11 @@ class Node:
             inside.ask(scripts.ending_rays_monitor(mark))
         self.shell.write(self.started_file, self._start_mark())
 
+    def stop(self) -> None:
+        if self.recipe.docker:
+            self.shell.ask(docker.removing(self.recipe.docker))
+        self.shell.ask(stopping(self.uid, self.name))
+
     def _variables(self) -> dict[str, str]:
         variables = {
             "RAY_HEAD_IP": self.head_ip,

@@ -52,13 +52,12 @@ class Shell:
     @staticmethod
     def to(host: str, alias: str, login: Login, known_hosts: Path) -> "Shell":
         """Its key is remembered under `alias`, since a cloud gives an address out again."""
-        escaped = str(known_hosts).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
-        options = OPTIONS | {"UserKnownHostsFile": f'"{escaped}"', "HostKeyAlias": alias}
+        options = OPTIONS | {"UserKnownHostsFile": _as_option(known_hosts), "HostKeyAlias": alias}
         if login.proxy_command:
             options["ProxyCommand"] = login.proxy_command
-        command = ["ssh", *(f"-o{name}={value}" for name, value in options.items())]
         if login.key:
-            command += ["-oIdentitiesOnly=yes", "-i", os.path.expanduser(login.key)]  # noqa: PTH111
+            options |= {"IdentitiesOnly": "yes", "IdentityFile": _as_option(login.key)}
+        command = ["ssh", *(f"-o{name}={value}" for name, value in options.items())]
         command += ["-l", login.user] if login.user else []
         return Shell(tuple(command), alias if login.proxies_by_id and login.proxy_command else host)
 
@@ -163,6 +162,12 @@ def writing(path: str, content: str) -> str:
         f'(umask 077; mkdir -p "$(dirname {file})" && new=$(mktemp {file}.XXXXXX) && '
         f'printf %s {shlex.quote(content)} >"$new" && mv "$new" {file})'
     )
+
+
+def _as_option(path: str | Path) -> str:
+    """SSH splits a value at spaces, and expands `%`."""
+    whole = os.path.expanduser(path)  # noqa: PTH111 - pathlib's raises on an unknown user
+    return '"' + whole.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'
 
 
 def _text(output: bytes | None) -> str:

@@ -67,7 +67,7 @@ def monitored(name_or_file: str) -> MonitorDir | None:
         return None
     monitors = MonitorDir.all()
     found = [
-        (directory.pid is not None, directory.name == own.name, index)
+        (directory.matters, directory.name == own.name, index)
         for index, directory in enumerate(monitors)
         if directory.name in (own.name, f"{own.name}-dry-run")
         if (seen := directory.recall()) and (not record or seen.created_at > record.created_at)

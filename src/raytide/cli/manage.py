@@ -19,7 +19,9 @@ from raytide.local.cluster import Cluster, locate, start
 from raytide.local.head import HEAD
 from raytide.local.home import ClusterDir
 from raytide.local.remote.notes import Restart
+from raytide.local.view import describe_bill
 from raytide.model.text import plural
+from raytide.monitor.records import MonitorDir
 
 RESTARTS = {
     Restart.IF_CHANGED: " If the head's commands have changed, Ray restarts and its work is lost.",
@@ -92,11 +94,9 @@ def _echoing(directory: ClusterDir, progress: Progress, is_wanted: bool) -> Iter
 
 def down(name_or_file: str, yes: bool) -> None:
     directory = locate(name_or_file)
-    if (monitor := finding.monitored(name_or_file)) and (monitor.pid or not directory.read()):
-        raise UsageError(
-            f"{monitor.name} was not started by Raytide, only watched by `raytide monitor`. "
-            "Take it down the way that it was started."
-        )
+    if (monitor := finding.monitored(name_or_file)) and monitor.matters:
+        _down_monitored(monitor, yes)
+        return
     record = directory.read()
     if Path(name_or_file).is_file() and (
         record is None or (record.remote and record.state == "down")
@@ -136,3 +136,16 @@ def _recall(file: Path, name: str, yes: bool) -> bool:
         if (record := directory.read()) is None or record.state == "down":
             create(directory, config, secrets.token_hex(6), {"state": "stopping"})
     return True
+
+
+def _down_monitored(monitor: MonitorDir, yes: bool) -> None:
+    from raytide.monitor.machines import end_workers
+
+    if monitor.pid or not monitor.config.exists():
+        raise UsageError(
+            f"The head of {monitor.name} is not Raytide's to end. "
+            "Once its monitor is stopped, `raytide down` ends the workers that it has left."
+        )
+    confirm(f"End the workers that the monitor of {monitor.name} has left, busy or not?", yes)
+    bill = render.bill(describe_bill(end_workers(monitor)))
+    render.show(f"The workers of {monitor.name} are gone. Its head is left as it is.\n\n{bill}")

@@ -44,15 +44,16 @@ def monitor(
     if logging_level.lower() not in LEVELS:
         raise UsageError(f"--logging-level is one of {', '.join(LEVELS)}.")
     try:
+        logging.Formatter(logging_format).format(logging.makeLogRecord({"levelno": 0}))
         if logs_dir and logging_filename:
-            path = Path(logs_dir).expanduser() / logging_filename
+            path = Path(os.path.expanduser(logs_dir), logging_filename)  # noqa: PTH111
             logs.to_file(path, logging_format, logging_rotate_bytes, logging_rotate_backup_count)
         else:
             logs.add(logging.StreamHandler(sys.stdout), logging_format)
         logs.redirect(stdout_filepath, stderr_filepath)
     except OSError as error:
         raise UsageError(f"{error.filename} cannot be written: {error.strerror}.") from None
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         raise UsageError(f"--logging-format is wrong: {error}.") from None
     log = logging.getLogger("raytide")  # not the root, or an SDK would log what it sends
     log.setLevel(logging_level.upper())

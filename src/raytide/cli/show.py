@@ -26,7 +26,7 @@ def list_clusters(as_json: bool) -> None:
                 found.append(describe_cluster(directory, record))
         except ClusterError as error:
             print(f"warning: {directory.name}: {plain(str(error))}", file=sys.stderr)
-    found += [monitor.status() for monitor in MonitorDir.all() if monitor.pid]
+    found += [monitor.status() for monitor in MonitorDir.all() if monitor.matters]
     if as_json:
         render.show_json(found)
     elif not found:

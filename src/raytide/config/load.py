@@ -111,6 +111,8 @@ def _provider(document: Document) -> dict[str, Any]:
     # Another package's provider has keys of its own.
     is_checked = kind in ("process", "kubernetes", "local", "aws")
     ours = {k: v for k, v in given.items() if is_checked or k in ProviderSection.model_fields}
+    if kind in SSH_PROVIDERS:  # `ray up` leaves notes of its own on the head
+        ours = {k: v for k, v in ours.items() if not str(k).startswith("_")}
     keys = SECTIONS.get(kind, ProviderSection)
     if kind == "kubernetes":
         from raytide.config.manifests.cluster_file import KubernetesSection

@@ -25,7 +25,12 @@ Lines = list[Line]
 
 
 class HostsSection(ProviderSection):
-    tolerated = frozenset({"use_internal_ips", "use_node_id_as_ip", "cache_stopped_nodes"})
+    tolerated = frozenset(
+        {
+            "cache_stopped_nodes", "disable_launch_config_check", "disable_node_updaters",
+            "use_internal_ips", "use_node_id_as_ip", "worker_liveness_check", "worker_rpc_drain",
+        }
+    )  # fmt: skip
 
     head_ip: Host | None = None
     external_head_ip: Host | None = None
@@ -155,7 +160,8 @@ def _recipe(
     own, role = validate(TypeSetup, document, given, [TYPES, name]), "head" if is_head else "worker"
     shared = _steps("setup_commands", setup.setup_commands)
     if setup.setup_commands is None and provider != "local":
-        install = f"command -v ray || pip install 'ray[default]=={version('ray')}'"
+        pip = "PIP_BREAK_SYSTEM_PACKAGES=1 pip"  # the machine is there for nothing else
+        install = f"command -v ray || {pip} install 'ray[default]=={version('ray')}'"
         shared = (Step("installing Ray", install),)
     if setup.no_restart is not None:  # `ray up` has put them in front of the others already
         shared = ()

@@ -84,7 +84,7 @@ def families(subjects: Iterable[Subject]) -> list[Metric]:
         with tally.lock:
             for name, labels, value in (*_of_status(subject), *_of_tally(tally)):
                 _add(metrics[f"raytide_{name}"], who | labels, value)
-            for name, labels, value in _rays(tally, tally.last) if tally.last else ():
+            for name, labels, value in _rays(tally, last) if (last := tally.last) else ():
                 if tally.session:
                     session = {"SessionName": tally.session}
                     _add(metrics[f"autoscaler_{name}"], session | labels, value)
@@ -127,15 +127,17 @@ def _of_status(subject: Subject) -> Iterator[Point]:
 
 
 def _of_tally(tally: Tally) -> Iterator[Point]:
-    if tally.last is None:
+    if (last := tally.last) is None:
+        if tally.due_since:
+            yield "last_pass_timestamp_seconds", {}, tally.due_since
         return
-    now = tally.last.snapshot.now
+    now = last.snapshot.now
     yield "last_pass_timestamp_seconds", {}, now
     yield "longest_wait_seconds", {}, now - min(tally.waiting_since.values(), default=now)
     for why, seconds in tally.waited_s.items():
         yield "waited_seconds", {"reason": why}, seconds
     # From zero, or Prometheus would not see the first failure as an increase.
-    for name in tally.last.snapshot.config.worker_types:
+    for name in last.snapshot.config.worker_types:
         for why in FAILURES:
             yield "failed_workers", {"type": name, "reason": why}, tally.failures[name, why]
 
@@ -169,9 +171,8 @@ class _OneCluster(Collector):
         self._who, self._tally = (namespace, cluster), tally
 
     def collect(self) -> list[Metric]:
-        if (last := self._tally.last) is None:
-            return []
-        status, ledger = last.status, last.plan.state.ledger
+        last = self._tally.last
+        status, ledger = (last.status, last.plan.state.ledger) if last else (Status(), Ledger())
         return families([Subject(*self._who, status.ready, status, ledger, self._tally)])
 
 
@@ -179,7 +180,7 @@ def serve(
     tally: Tally, namespace: str, cluster: str, host: str, port: int
 ) -> tuple[int, Callable[[], None]]:
     """Returns the port, and what ends the serving. Raises OSError."""
-    registry = CollectorRegistry()
+    registry, tally.due_since = CollectorRegistry(), time.time()
     registry.register(_OneCluster(namespace, cluster, tally))
     ProcessCollector(registry=registry)
     server, _ = start_http_server(port, host, registry)

@@ -33,6 +33,7 @@ class Tally:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.last: Pass | None = None
+        self.due_since = 0.0  # of a first pass, so that one that never ends is missed too
         self.session = ""
         self.counts: Counter[str] = Counter()  # by the name of Ray's counter
         self.launch_time, self.start_time = Histogram(NODE_BUCKETS), Histogram(NODE_BUCKETS)

@@ -106,6 +106,8 @@ def notice_losses(draft: Draft, listing: Listing, machines: dict[str, Machine]) 
                 lose(draft, claim, machine.detail or "its machine stopped")
             elif machine.detail and claim.phase is Phase.STARTING:
                 draft.holdups[claim.id] = machine.detail
+            elif machine.spared and claim.released:  # it may have work by now
+                draft.update(claim, released=False, retry_at=draft.retry_at(claim.attempts))
         elif claim.id in draft.nodes or not _proves_absence(draft, listing, claim):
             continue
         elif claim.phase is Phase.TERMINATING:

@@ -30,7 +30,7 @@ def match_nodes(draft: Draft, ray: RayState, machines: dict[str, Machine]) -> No
     sharing = Counter(node.address for node in live.values())
     located = {n.address: n for n in live.values() if n.address and sharing[n.address] == 1}
     if draft.config.provider_settings.get("use_node_id_as_ip"):
-        located = {_id_as_address(node): node for node in live.values()}
+        located |= {_id_as_address(node): node for node in live.values()}
     for claim in unmatched:
         machine = machines.get(claim.id)
         address, name = (machine.address, machine.name) if machine else ("", "")

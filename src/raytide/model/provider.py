@@ -60,6 +60,7 @@ class Machine:
     sold_out: bool = False  # it stopped because there was no room for it after all
     name: str = ""  # what Ray and people know it by, if that is not its id
     public_address: str = ""  # for SSH from outside its network
+    spared: bool = False  # an order to end it was accepted, and has lapsed
 
 
 @dataclass(frozen=True, slots=True)

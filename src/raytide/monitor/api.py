@@ -26,7 +26,7 @@ from raytide.model.ray import RayState
 from raytide.model.status import Mode
 from raytide.model.text import plural
 from raytide.monitor.fate import share_fate
-from raytide.monitor.loop import Loop, occupied
+from raytide.monitor.loop import Loop, is_loopback, occupied
 from raytide.monitor.machines import provider_for
 from raytide.monitor.records import MonitorDir, Record
 from raytide.monitor.sources import ConfigFunction, Configured, Mirrored, NoMachines, Source
@@ -68,16 +68,20 @@ class Monitor:
             retry_on_failure,
             dry_run,
         )
-        self._variables = Variables.of(os.environ)
+        self._scales = self._source is not None and not dry_run
+        # A dry run must not take the port of the autoscaler that it runs beside.
+        own_port = {"AUTOSCALER_METRIC_PORT": "0"} if dry_run else {}
+        self._variables = Variables.of(own_port | dict(os.environ))
+        if monitor_ip and not ADDRESS.fullmatch(f"{monitor_ip}:1"):
+            raise UsageError("The monitor's IP is an address or a host's name, with no port.")
         self._log: Log = logging.getLogger("raytide.monitor")
         self._last_words = ""
 
     def run(self) -> None:
         """Returns when the stop event is set, or a policy has ended the cluster's workers."""
-        access = replace(access_to(self._address, os.environ), tls=tls_from(os.environ))
-        with contextlib.closing(GcsLink(access)) as link:
+        with _link_to(self._address) as link:
             config = self._first_config(link)
-            name = config.name if config else f"ray-{self._address.rpartition(':')[2]}"
+            name = config.name if config else _name_for(self._address)
             if self._prefixes:
                 self._log = _Prefixed(logging.getLogger("raytide.monitor"), {"name": name})
             directory = MonitorDir.named(name + "-dry-run" * self._dry_run)
@@ -164,6 +168,11 @@ class Monitor:
         goes_on = old is not None and (old.head_id == ray.head_id or self._owns_head)
         with contextlib.closing(open_for_control(directory.store)) as store:
             state = store.load()
+            if old and not goes_on and state.claims and self._scales and _still_answers(old):
+                raise UsageError(
+                    f"The workers of {directory.name} belong to the head at {old.ray_address}, "
+                    "which is still up. Check the address, or use another cluster_name."
+                )
             if not self._owns_head:
                 state = replace(state, teardown=False, teardown_reason="")
             store.commit(state if goes_on else replace(state, ledger=Ledger(), notices={}), ())
@@ -205,6 +214,23 @@ class Monitor:
 class _Prefixed(logging.LoggerAdapter[logging.Logger]):
     def process(self, msg: Any, kwargs: MutableMapping[str, Any]) -> tuple[str, Any]:
         return f"{(self.extra or {})['name']}: {msg}", kwargs
+
+
+def _link_to(address: str) -> contextlib.closing[GcsLink]:
+    access = replace(access_to(address, os.environ), tls=tls_from(os.environ))
+    return contextlib.closing(GcsLink(access))
+
+
+def _still_answers(old: Record) -> bool:
+    with contextlib.suppress(ClusterError), _link_to(old.ray_address) as link:
+        return link.read().head_id == old.head_id
+    return False
+
+
+def _name_for(address: str) -> str:
+    host, _, port = address.rpartition(":")
+    where = "" if is_loopback(host.strip("[]")) else re.sub(r"[^A-Za-z0-9.]+", "-", host)[:50]
+    return "-".join(filter(None, ("ray", where.strip("-"), port)))
 
 
 def _identity(directory: MonitorDir) -> str:

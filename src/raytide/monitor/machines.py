@@ -4,10 +4,14 @@ import os
 import tempfile
 
 from raytide.files import current_directory
+from raytide.local.edits import saved_config
 from raytide.local.home import own_environment, uid_for
+from raytide.local.remote.ending import release_workers
 from raytide.model.config import ClusterConfig
+from raytide.model.ledger import Ledger
 from raytide.model.provider import Provider, ProviderContext
 from raytide.model.ray import RayState
+from raytide.monitor.loop import occupied
 from raytide.monitor.records import MonitorDir
 from raytide.providers import create_cloud, create_provider
 from raytide.providers.bootstrapped import Bootstrapped
@@ -26,6 +30,19 @@ def provider_for(
     address = host_and_port(head.address, int(address.rpartition(":")[2]))
     context, token = context_for(directory, config, address), access_to("", os.environ).token
     return Bootstrapped(create_cloud(config, context), config, context, token)
+
+
+def end_workers(directory: MonitorDir) -> Ledger:
+    """Of a monitor that is not running. The head is not ours to end."""
+    with occupied(directory):
+        config = saved_config(directory)
+        context = context_for(directory, config, "")
+        provider = (
+            create_cloud(config, context)
+            if config.remote
+            else create_provider(config.provider, context)
+        )
+        return release_workers(directory.store, config, provider, may_lack_claims=False)
 
 
 def context_for(directory: MonitorDir, config: ClusterConfig, address: str) -> ProviderContext:

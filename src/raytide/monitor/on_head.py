@@ -38,11 +38,12 @@ class OwnMonitor(Monitor):
 
 
 def release_workers(service: "Service") -> Sequence[str]:
-    """Returns what only the head knows to be left over."""
+    """And stop Ray here, since the machine may live on. Returns what only it knows to be left."""
     with occupied(service.directory):
         config, cloud = _open(service)
         is_lost = service.directory.controlled.exists() and not service.directory.store.exists()
         ending.release_workers(service.directory.store, config, cloud, is_lost)
+        head_node(Shell(), config, cloud, service.head.machine, "").stop()
         return cloud.clean_up() if isinstance(cloud, Hosts) else ()
 
 

@@ -9,6 +9,7 @@ from raytide.local import home, view
 from raytide.local.home import ClusterDir
 from raytide.local.supervisor import CONTROLLER
 from raytide.local.view import Json
+from raytide.model.status import Mode
 from raytide.processes import running
 
 FORMAT = 1
@@ -52,6 +53,14 @@ class MonitorDir(ClusterDir):
     def pid(self) -> int | None:
         process = running(self.pid_file(CONTROLLER))
         return process.pid if process else None
+
+    @property
+    def matters(self) -> bool:
+        """It runs, or has left workers that nothing scales."""
+        if self.pid:
+            return True
+        status, _ = view.read_store(self)
+        return status.mode is Mode.SCALING and bool(status.nodes)
 
     def status(self) -> Json:
         record, pid = self.recall() or Record(""), self.pid

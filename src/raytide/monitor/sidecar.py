@@ -37,7 +37,7 @@ def run(cluster_name: str, namespace: str, gcs_address: str | None) -> NoReturn:
     logs.add(logging.StreamHandler())
     logging.getLogger("raytide").setLevel(logging.INFO)
     threading.Thread(target=_log_to_sessions, args=(shared,), daemon=True).start()
-    directory, said = _directory(cluster_name, shared), ""
+    directory, said = MonitorDir.named(cluster_name), ""
     while True:
         try:
             with occupied(directory):
@@ -86,21 +86,6 @@ def _say_once(error: Exception, said: str) -> str:
         is_ours = isinstance(error, RaytideError | OSError)
         log.error("Not started yet, and trying again: %s", text, exc_info=not is_ours)
     return text
-
-
-def _directory(name: str, shared: Path) -> MonitorDir:
-    """On the head's volume, which outlasts this container. A link lets `raytide status` find it."""
-    usual = MonitorDir.named(name)
-    if os.environ.get("RAYTIDE_HOME"):
-        return usual
-    directory = MonitorDir(shared / "raytide" / "monitors" / name)
-    try:
-        usual.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if usual.path.resolve() != directory.path.resolve():
-            usual.path.symlink_to(directory.path)
-    except OSError:
-        log.warning("`raytide status` needs RAYTIDE_HOME=%s here", shared / "raytide")
-    return directory
 
 
 def _own_ip() -> str:

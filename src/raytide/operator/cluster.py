@@ -59,7 +59,7 @@ class ClusterKeeper(Keeper):
         return "".join(self._address()[1:])
 
     def pause(self) -> None:
-        self._store = self._controller = None
+        self._store = self._controller = self.tally.last = None
 
     def forget(self) -> None:
         super().forget()
@@ -139,6 +139,7 @@ class ClusterKeeper(Keeper):
 
     def _stand_down(self, store: ConfigMapStore, pods: list[Pod]) -> None:
         old, self._controller = store.load(), None
+        self.tally.last = None  # no pass is due, so none is late
         self.link.close()
         if self._record.uid or self._record.cause:
             self._set_record(store, HeadRecord(self._record.serial + 1, losses=self._record.losses))

@@ -54,6 +54,8 @@ def tuning_for(config: ClusterConfig, provider: Provider) -> Tuning:
     settings = config.provider_settings
     if config.provider == "local" and not settings.get("coordinator_address"):
         tuning = replace(tuning, listing_poll_s=2.0, busy_listing_poll_s=0.5)  # only a book is read
+    elif config.remote and config.provider != "aws":  # Ray's classes wait for the machine
+        tuning = replace(tuning, provider_call_timeout_s=300.0, listing_max_age_s=330.0)
     if config.provider == "kubernetes":
         from raytide.providers.kubernetes import provider as pods
 

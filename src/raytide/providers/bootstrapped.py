@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
@@ -29,6 +30,7 @@ FILES_EVERY_S, MAX_PAUSE_S = 15.0, 10.0
 class Work:
     stage: str = "waiting for SSH"
     failure: str = ""
+    node: Node | None = None
     cancelled: threading.Event = field(default_factory=threading.Event)
     done: threading.Event = field(default_factory=threading.Event)
 
@@ -81,11 +83,18 @@ class Bootstrapped:
                 self._work.setdefault(name, Work()).cancelled.set()
         for work in begun:
             work.done.wait(2)  # or Ray could be started on a host that is free again
+        if self._config.provider == "local" and not isinstance(self.cloud, Hosts):
+            with ThreadPoolExecutor(AT_ONCE) as pool:  # a coordinator only takes the host back
+                pool.map(self._stop_ray, [work.node for work in begun if work.node])
         self.cloud.terminate(machine_ids)
         for name in machine_ids:
             self._finished.pop(name, None)
             self._path(name, "done").unlink(missing_ok=True)
         self._prune()
+
+    def _stop_ray(self, node: Node) -> None:
+        with contextlib.suppress(ClusterError):
+            replace(node, shell=replace(node.shell, cancelled=threading.Event())).stop()
 
     def _follow(self, machine: Machine) -> Machine:
         is_ours = machine.tags.get(tags.TAG_UID) == self._context.cluster_uid
@@ -105,7 +114,7 @@ class Bootstrapped:
     def _run(self, machine: Machine, work: Work, only_files: bool) -> None:
         log = self._path(machine.id, "log")
         try:
-            node = self._node(machine, work, log)
+            node = work.node = self._node(machine, work, log)
             files = self._send_files(node) if only_files else self._set_up(node, work)
             if not work.cancelled.is_set():
                 write_private(self._path(machine.id, "done"), files.encode())

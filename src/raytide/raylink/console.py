@@ -26,11 +26,11 @@ def is_our_release(channel: Channel, head_id: str) -> bool:
     return bool(found.get("ray_version") == ray.__version__) and "dev" not in ray.__version__
 
 
-def print_lines(channel: Channel, head_id: str, lines: Sequence[str]) -> None:
+def print_lines(channel: Channel, head_id: str, ip: str, lines: Sequence[str]) -> None:
     if not is_our_release(channel, head_id):
         print_error(channel, head_id, "\n".join(f"Raytide: {line}" for line in lines))
         return
-    batch = {"pid": "autoscaler", "is_error": True, "lines": [_line(line) for line in lines]}
+    batch = {"ip": ip, "pid": "autoscaler", "is_error": True, "lines": [*map(_line, lines)]}
     message = pubsub.PubMessage(channel_type=pubsub.RAY_LOG_CHANNEL, log_batch_message=batch)
     _call(channel, "InternalPubSubGcsService", "GcsPublish", head_id, pub_messages=[message])
 

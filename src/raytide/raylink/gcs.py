@@ -131,7 +131,8 @@ class GcsLink:
     def _speak(self, state: RayState) -> None:
         if lines := [self._unsaid.popleft() for _ in range(len(self._unsaid))]:
             with contextlib.suppress(ClusterError):  # no reason to stop scaling
-                console.print_lines(self._channel, state.head_id, lines)
+                ip = next(node.address for node in state.nodes if node.is_head)
+                console.print_lines(self._channel, state.head_id, ip, lines)
         if self._is_legacy and self._report and self._clock() >= self._next_status:
             self._next_status = self._clock() + LEGACY_STATUS_S
             self._channel.put(state.head_id, legacy.STATUS, legacy.status(state, self._report))

@@ -7,9 +7,7 @@ tests:
       - {series: 'up{job="ray", instance="b"}', values: 1x4 stale}
       - {series: 'raytide_cluster_ready{job="ray", instance="b", cluster="ended"}', values: 1x4 stale}
       - {series: 'raytide_last_pass_timestamp_seconds{cluster="stalled"}', values: 60x30}
-      - {series: 'raytide_workers{cluster="stalled"}', values: 1x30}
       - {series: 'raytide_last_pass_timestamp_seconds{cluster="well"}', values: 0+60x30}
-      - {series: 'raytide_workers{cluster="well"}', values: 1x30}
       - {series: 'raytide_failed_workers_total{cluster="c", type="spot", reason="sold_out"}', values: 0+1x30}
       - {series: 'raytide_failed_workers_total{cluster="c", type="once", reason="sold_out"}', values: 0 1x30}
       - {series: 'raytide_cost_dollars_total{cluster="c"}', values: 0+5x30}

@@ -88,12 +88,19 @@ def _find_head(site: Site, order: Order) -> Machine:
     is_unlisted = launch and time.time() < launch["at"] + cloud.listing_lag_s
     if head is None:
         _launch_head(site, launch["token"] if is_unlisted else f"{site.uid}-{order.id}", deadline)
-    while not (head and head.address):
+    while not (head and _can_be_reached(site, head)):
         if time.monotonic() > deadline or (head and head.stopped):
-            raise ClusterError(f"The head did not come up. {head.detail if head else ''}".strip())
+            lack = "It has no public address: is `use_internal_ips` missing?"
+            raise ClusterError(f"The head did not come up. {head.detail or lack if head else ''}")
+        time.sleep(POLL_S)
         head = cloud.head()
-        time.sleep(0 if head and head.address else POLL_S)
     return head
+
+
+def _can_be_reached(site: Site, head: Machine) -> bool:
+    """A public address may come a little after the machine."""
+    is_inside = site.config.provider_settings.get("use_internal_ips")
+    return bool(head.address and (head.public_address or is_inside))
 
 
 def _launch_head(site: Site, token: str, deadline: float) -> None:

@@ -16,10 +16,9 @@ from raytide.local.remote import install, mirror, notes
 from raytide.local.remote.head_files import CONFIG, HEAD, KEY
 from raytide.local.remote.site import Site
 from raytide.local.view import read_store
-from raytide.model.cloud import Cloud
 from raytide.model.config import ClusterConfig
 from raytide.model.ledger import Ledger
-from raytide.model.provider import Machine
+from raytide.model.provider import Machine, Provider
 from raytide.providers import tuning_for
 from raytide.providers.hosts import Hosts
 from raytide.store.sqlite import open_for_control
@@ -50,7 +49,7 @@ def take_down(
 
 
 def release_workers(
-    store: Path, config: ClusterConfig, cloud: Cloud, may_lack_claims: bool
+    store: Path, config: ClusterConfig, cloud: Provider, may_lack_claims: bool
 ) -> Ledger:
     with contextlib.closing(open_for_control(store)) as opened:
         if may_lack_claims:  # so the listing's lag is waited out, for a launch that we never saw

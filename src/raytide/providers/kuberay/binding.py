@@ -11,7 +11,7 @@ from raytide.providers.kuberay.resource import Resource
 
 # A webhook of GKE's sets it. Unlike KubeRay's own label, its values are used again.
 V1_REPLICA = "replicaIndex"
-REPLACED_WITHIN_S = 60.0
+REPLACED_WITHIN_S, DELIVERED_WITHIN_S = 60.0, 10.0
 
 
 def observed(book: Book, resource: Resource, pods: Mapping[str, Pod], now: float) -> Book:
@@ -32,7 +32,20 @@ def observed(book: Book, resource: Resource, pods: Mapping[str, Pod], now: float
         if any(slot.pod in named for slot in replica):
             for slot in (slot for slot in replica if not slot.is_doomed):
                 slots[slot.id] = replace(slot, doomed_at=now, evicted=True)
+    for replica in replicas_of(slots.values()):
+        if is_condemned(replica) and _has_lapsed(replica, pods, named, now):
+            slots |= {s.id: replace(s, doomed_at=None, evicted=False, spared=True) for s in replica}
     return with_slots(replace(book, lost_at=lost_at), slots.values())
+
+
+def _has_lapsed(replica: list[Slot], pods: Mapping[str, Pod], named: set[str], now: float) -> bool:
+    """An order that waited out an outage could hit a pod that has since taken work."""
+    return all(
+        now - (slot.doomed_at or now) > DELIVERED_WITHIN_S
+        and slot.pod in pods
+        and not (slot.pod in named or pods[slot.pod].deleted_at)
+        for slot in replica
+    )
 
 
 def _label(pod: Pod) -> str:

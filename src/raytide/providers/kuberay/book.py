@@ -25,6 +25,7 @@ class Slot:
     pod: str = ""
     doomed_at: float | None = None
     evicted: bool = False  # it was doomed by no order of the controller's
+    spared: bool = False  # its doom lapsed before KubeRay heard of it
 
     @property
     def is_doomed(self) -> bool:
@@ -74,7 +75,7 @@ def doomed(book: Book, ids: Iterable[str], now: float) -> Book:
     slots = dict(book.slots)
     for name in ids:
         if name in slots and not slots[name].is_doomed:
-            slots[name] = replace(slots[name], doomed_at=now)
+            slots[name] = replace(slots[name], doomed_at=now, spared=False)
     return with_slots(book, slots.values())
 
 

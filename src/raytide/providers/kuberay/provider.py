@@ -57,7 +57,6 @@ class KubeRayProvider:
 
     def terminate(self, machine_ids: Sequence[str]) -> None:
         with self._lock:
-            # An order that waited out an outage could hit a pod that has since taken work.
             slots = (self.book.slots.get(name) for name in machine_ids)
             if self.trouble and any(slot and slot.pod for slot in slots):
                 raise ClusterError(self.trouble)
@@ -105,7 +104,7 @@ class KubeRayProvider:
         }
         if pod:
             machine = machine_of(pod, now, self.unschedulable_timeout_s)
-            return replace(machine, id=slot.id, name=pod.name, tags=marks)
+            return replace(machine, id=slot.id, name=pod.name, tags=marks, spared=slot.spared)
         # As a rule it is a quota, and then another group may fare better.
         is_overdue = now - slot.opened_at >= self.unschedulable_timeout_s
         cause = self.trouble or (self._resource.failure if self._resource else "")

@@ -1,0 +1,80 @@
+"""A node's set-up, with this machine's shell in place of SSH. None of it runs Ray."""
+
+import os
+import stat
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from raytide.bootstrap.node import Node
+from raytide.bootstrap.shell import Shell
+from raytide.errors import ClusterError
+from raytide.model.config import NodeType
+from raytide.model.recipe import Recipe, Step
+from tests.waiting import wait_for
+
+
+def steps(*lines):
+    return tuple(Step(f"step {index}", line) for index, line in enumerate(lines))
+
+
+@pytest.fixture
+def node(tmp_path):
+    (tmp_path / ".bashrc").write_text("echo welcome; export FROM_BASHRC=yes\n")
+    shell = Shell(environment={"PATH": os.defpath, "HOME": str(tmp_path)}, log=tmp_path / "log")
+    kind, uid = NodeType("small", (), (("zone", "a"),)), os.urandom(6).hex()
+    node = Node(shell, uid, f"{uid}-1", "host", kind, Recipe({}, (), (), (), None), {}, "head", 60)
+    yield lambda timeout_s=60, **recipe: replace(
+        node, recipe=replace(node.recipe, **recipe), timeout_s=timeout_s
+    )
+    node.stop()
+
+
+def test_set_up_runs_again_only_if_it_or_the_files_changed_or_it_failed(node, tmp_path):
+    once = node(setup=steps("echo $FROM_BASHRC >>runs"))
+    for files in "aab":
+        once.set_up((), files)
+    assert (tmp_path / "runs").read_text() == "yes\n" * 2
+    failing = node(setup=steps("echo again >>runs", "echo 'no \"space\"' >&2; exit 9 # hunter2"))
+    for _ in range(2):
+        with pytest.raises(ClusterError, match=r'^step 1 exited with 9: no "space"$'):
+            failing.set_up((), "b")
+    assert (tmp_path / "runs").read_text().count("again") == 2
+    assert "hunter2" not in (tmp_path / "log").read_text()
+
+
+def test_a_step_has_a_deadline(node):
+    with pytest.raises(ClusterError, match="step 0 was killed, or ran for over 1 s"):
+        node(1, setup=steps("sleep 600")).set_up((), "")
+
+
+def test_a_daemon_holds_nothing_up_and_is_ours_to_end(node, tmp_path):
+    start = steps("env >env; sleep 600 & echo $! >pid")
+    worker = replace(node(start=start), token="secret", resources={"CPU": 0.0})
+    assert not worker.has_started()
+    worker.start()
+    variables = (tmp_path / "env").read_text().splitlines()
+    token = tmp_path / f".raytide/{worker.uid}/token"
+    assert {
+        f"RAY_CLOUD_INSTANCE_ID={worker.id}",
+        "RAY_NODE_TYPE_NAME=small",
+        "RAY_HEAD_IP=head",
+        'RAY_OVERRIDE_RESOURCES={"CPU": 0}',
+        'RAY_OVERRIDE_LABELS={"zone": "a"}',
+        f"RAY_AUTH_TOKEN_PATH={token}",
+    } <= set(variables)
+    assert (token.read_text(), stat.S_IMODE(token.stat().st_mode)) == ("secret", 0o600)
+    # As if the controller had died before it could note the start.
+    (tmp_path / worker.started_file[2:]).unlink()
+    assert worker.has_started()
+    assert not replace(worker, id="another-use").has_started()
+    daemon = psutil.Process(int((tmp_path / "pid").read_text()))
+    worker.stop()
+    wait_for(lambda: not daemon.is_running() or daemon.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_a_head_gets_no_monitor_of_rays(node, tmp_path):
+    start = steps("ray() { echo $* >said; }; true && ray  start \\\n --head")
+    replace(node(start=start), is_head=True).start()
+    assert (tmp_path / "said").read_text() == "start --no-monitor --head\n"
