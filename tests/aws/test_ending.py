@@ -146,12 +146,12 @@ def test_drifted_instances_are_not_kept(aws):
     assert aws.states() == ["running", "terminated", "terminated"]
 
 
-def test_the_next_cluster_of_that_name_reuses_the_head_but_ends_nothing_of_the_last(aws):
-    last, cloud = aws.cloud(), aws.cloud(uid="next", state="next")
+def test_the_next_cluster_of_that_name_reuses_the_head_and_ends_what_has_drifted(aws):
+    last, cloud = aws.cloud(), aws.cloud(state="next")
     last.terminate([name := launched(last, aws.request(kind="head"))[0]])
     last.terminate(launched(last, aws.request()))
     assert last.head() is None
     launched(cloud, aws.request(kind="head"))
     launched(cloud, aws.request(fingerprint="f2"))
-    assert (cloud.head().name, last.head()) == (name, None)
-    assert aws.states() == ["running", "running", "stopped"]
+    assert cloud.head().name == name
+    assert aws.states() == ["running", "running", "terminated"]

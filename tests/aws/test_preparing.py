@@ -153,6 +153,20 @@ def test_a_key_pair_of_someone_else_is_not_taken_over(aws):
         aws.cloud().prepare(file(key_pair={"key_name": "team"}))
 
 
+def test_beside_a_head_of_ray_ups_its_key_and_group_are_used(aws):
+    group = aws.ec2.create_security_group(GroupName="rays", Description="-")["GroupId"]
+    aws.ec2.create_key_pair(KeyName="rays")
+    (key := aws.home / ".ssh/rays.pem").parent.mkdir(parents=True, exist_ok=True)
+    key.touch()
+    tags = [{"Key": "ray-cluster-name", "Value": "test"}, {"Key": "ray-node-type", "Value": "head"}]
+    theirs = {"KeyName": "rays", "SecurityGroupIds": [group]}
+    marks = [{"ResourceType": "instance", "Tags": tags}]
+    aws.ec2.run_instances(ImageId=IMAGE, MinCount=1, MaxCount=1, TagSpecifications=marks, **theirs)
+    prepared = aws.cloud().prepare(file())
+    assert all(theirs.items() <= config.items() for config in configs(prepared))
+    assert prepared["auth"]["ssh_private_key"] == str(key)
+
+
 def test_the_users_keys_do_not_go_to_the_head(aws):
     given = file(aws_credentials={"aws_secret_access_key": "hunter2"}, _config_cache_path="x")
     assert "hunter2" not in repr(AwsSection.model_validate(given["provider"]))

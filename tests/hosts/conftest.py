@@ -1,4 +1,5 @@
 import contextlib
+import shutil
 from pathlib import Path
 
 import psutil
@@ -25,6 +26,7 @@ def _has_a_route():
 def hosts(network):
     """Freshly booted. Their disks last, so that Raytide is installed only once."""
     for host in network.hosts:
+        shutil.rmtree(host.home / ".raytide/hosts", ignore_errors=True)
         host.boot()
     yield network.hosts
     for host in network.hosts:

@@ -82,6 +82,9 @@ def test_a_cluster_lives_from_up_to_down(rig, network, hosts):
     browser = urllib.request.build_opener(urllib.request.HTTPCookieProcessor(CookieJar()))
     assert b"no disk" in browser.open(page.stdout.readline().strip()).read()
 
+    other = rig.start("run", file, "--", "true")
+    assert "runs another Ray" in other.communicate()[1]
+
     # An edit, and then the cluster goes on by itself.
     (gcs,) = head.processes("gcs_server ")
     (source / "kept").write_text("edited")
@@ -203,6 +206,18 @@ def test_the_monitor_takes_over_from_ray_up_and_its_workers_keep_running(rig, ne
     assert driver.communicate("\n")[0].endswith("kept, beside another\n"), explain()
     assert theirs.is_running()
     assert (len(first.raylets()), len(second.raylets()), monitor.poll()) == (1, 1, None)
+
+    # Under another name it is someone else's. Under its own, `up` restarts it as ours.
+    head.processes("raytide monitor")[-1].terminate()
+    rig.cli("down", file, "--cluster-name=other")
+    assert "--no-restart" in rig.start("up", file, "--no-restart").communicate()[1]
+    (gcs,) = head.processes("gcs_server ")
+    rig.cli("up", file)
+    assert not gcs.is_running()
+    cluster = Handle(rig, "theirs")
+    cluster.wait(lambda: cluster.events("join"))
+    rig.cli("down", file)
+    assert_nothing_runs(rig, hosts)
 
 
 HOLD = """

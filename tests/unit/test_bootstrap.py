@@ -34,19 +34,19 @@ def node(tmp_path):
 def test_set_up_runs_again_only_if_it_or_the_files_changed_or_it_failed(node, tmp_path):
     once = node(setup=steps("echo $FROM_BASHRC >>runs"))
     for files in "aab":
-        once.set_up((), files)
+        once.set_up(files)
     assert (tmp_path / "runs").read_text() == "yes\n" * 2
     failing = node(setup=steps("echo again >>runs", "echo 'no \"space\"' >&2; exit 9 # hunter2"))
     for _ in range(2):
         with pytest.raises(ClusterError, match=r'^step 1 exited with 9: no "space"$'):
-            failing.set_up((), "b")
+            failing.set_up("b")
     assert (tmp_path / "runs").read_text().count("again") == 2
     assert "hunter2" not in (tmp_path / "log").read_text()
 
 
 def test_a_step_has_a_deadline(node):
     with pytest.raises(ClusterError, match="step 0 was killed, or ran for over 1 s"):
-        node(1, setup=steps("sleep 600")).set_up((), "")
+        node(1, setup=steps("sleep 600")).set_up("")
 
 
 def test_a_daemon_holds_nothing_up_and_is_ours_to_end(node, tmp_path):
@@ -78,3 +78,9 @@ def test_a_head_gets_no_monitor_of_rays(node, tmp_path):
     start = steps("ray() { echo $* >said; }; true && ray  start \\\n --head")
     replace(node(start=start), is_head=True).start()
     assert (tmp_path / "said").read_text() == "start --no-monitor --head\n"
+
+
+def test_a_long_script_arrives_whole(node, tmp_path):
+    shell = replace(node().shell, inside=("sh", "-c", 'sleep 0.7; exec "$@"', "slowly"))
+    shell.write("~/long", content := "it's 🚀\n" * 50_000)
+    assert (tmp_path / "long").read_text() == content

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from raytide import ConfigError, UsageError
+from raytide.config.document import as_content
 from raytide.config.facts import completed
 from raytide.config.load import parse_config
 from raytide.config.overrides import overridden
@@ -109,6 +110,16 @@ def test_the_file_wins_over_a_start_command_and_that_over_the_cloud():
     assert work.fingerprint == config.worker_types["work"].fingerprint
 
 
+def test_ports_are_those_of_ray_start_and_text_survives_every_copy():
+    start = [
+        "board --port 6006 & ray start --resources='{\"a;b\": 1}' \\\n --port=7000; x --port 1"
+    ]
+    fields = {"cluster_name": "c", "provider": HOSTS, "setup_commands": ["echo 🚀"]}
+    content = as_content(fields | {"head_start_ray_commands": start})
+    remote = overridden(parse_config(content, Path("c")), {"max_workers": 1}).remote
+    assert (remote.ports, lines(remote.head.setup)) == ((7000, 8265), ["echo 🚀"])
+
+
 def test_no_command_shows_in_a_configs_repr():
     assert "hunter2" not in repr(load(HOSTS, setup_commands=["export KEY=hunter2"]))
 
@@ -125,6 +136,7 @@ def test_no_command_shows_in_a_configs_repr():
         (HOSTS, {"auth": {"ssh_usr": "x"}}, "Did you mean `ssh_user`"),
         (HOSTS, {"docker": {"image": "i"}}, "needs a container_name"),
         (HOSTS, {"min_workers": 3, "max_workers": 1}, "is above `max_workers"),
+        (HOSTS, {"head_start_ray_commands": ["ray start --port=$P"]}, "Give it as a number"),
         (AWS, {"head_node": ["x"]}, "must be a mapping"),
     ],
 )

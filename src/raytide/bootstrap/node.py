@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from shlex import quote
@@ -55,6 +55,7 @@ class Node:
     resources: Mapping[str, float]  # that Ray is to offer, whatever it detects
     head_ip: str
     timeout_s: float  # of each step
+    targets: tuple[str, ...] = ()  # of the files that its container mounts
     is_head: bool = False
     token: str = field(default="", repr=False)
     tell: Callable[[str], None] = lambda stage: None
@@ -88,15 +89,25 @@ class Node:
             else:
                 sync.send(self.shell, files, source, target, self.timeout_s)
 
-    def set_up(self, targets: Iterable[str], files_digest: str, may_restart: bool = True) -> None:
-        recipe = self.recipe
-        self._once(self.shell, "initialised", recipe.initialization, files_digest)
-        self.ensure_container(targets, may_restart)
-        self._once(self._inside, "setup", recipe.setup, files_digest)
+    def set_up(self, files_digest: str, may_restart: bool = True) -> None:
+        self._once(self.shell, "initialised", self.recipe.initialization, files_digest)
+        self._ensure_container(may_restart)
+        self._once(self._inside, "setup", self.recipe.setup, files_digest)
 
-    def ensure_container(self, targets: Iterable[str], may_replace: bool) -> None:
+    def restore(self, may_restart: bool) -> None:
+        """In place of a set-up: only a container that is new gets one."""
+        self._ensure_container(may_restart)
+        if self.recipe.docker and not self._inside.read(f"{self._folder}/setup"):
+            self._once(self._inside, "setup", self.recipe.setup, "")
+
+    def stop_rays_own(self) -> None:
+        """What `ray up` has started has no mark of ours. Its container is replaced anyway."""
+        if not self.recipe.docker:
+            self._step(self.shell, Step("stopping what `ray up` started", "ray stop --force"), {})
+
+    def _ensure_container(self, may_replace: bool) -> None:
         if container := self.recipe.docker:
-            script = docker.ensuring(container, self.uid, targets, may_replace)
+            script = docker.ensuring(container, self.uid, self.targets, may_replace)
             self._step(self.shell, Step("the container", script), {})
 
     def start(self) -> None:
@@ -135,7 +146,8 @@ class Node:
     def _start_mark(self) -> str:
         if not self.is_head:
             return self.id
-        own = [self.recipe.declared, self.node_type.labels, bool(self.token)]
+        own: list[object] = [self.recipe.declared, self.node_type.labels, bool(self.token)]
+        own += [sorted(self.targets)] if self.recipe.docker else []
         return _digest([self.shell.read(BOOT), self.recipe.essence, own])
 
     def _once(self, shell: Shell, name: str, steps: tuple[Step, ...], files_digest: str) -> None:

@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 import subprocess
+import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -102,10 +103,13 @@ class Shell:
     def _execute(self, command: list[str], given: bytes, timeout_s: float, log: Path | None) -> str:
         with contextlib.ExitStack() as stack:
             sink = stack.enter_context(self._open(log)) if log else subprocess.PIPE
+            source = stack.enter_context(tempfile.TemporaryFile())
+            source.write(given)
+            source.seek(0)
             try:
                 process = subprocess.Popen(
                     command,
-                    stdin=subprocess.PIPE,
+                    stdin=source,
                     stdout=sink,
                     stderr=sink,
                     env=self.environment,
@@ -113,7 +117,7 @@ class Shell:
                 )
             except FileNotFoundError:
                 raise ClusterError(f"`{command[0]}` is not installed here") from None
-            output, errors = self._await(process, given, timeout_s)
+            output, errors = self._await(process, timeout_s)
         if process.returncode == 0:
             return output
         said = gist_of(_without_notes(tail(log)) if log else errors or output)
@@ -125,16 +129,13 @@ class Shell:
             raise UnreachableError(f"SSH to {self.host} failed: {cause}")
         raise CommandError(process.returncode, said)
 
-    def _await(
-        self, process: subprocess.Popen[bytes], given: bytes | None, timeout_s: float
-    ) -> tuple[str, str]:
+    def _await(self, process: subprocess.Popen[bytes], timeout_s: float) -> tuple[str, str]:
         deadline = time.monotonic() + timeout_s
         with process:
             try:
                 while not self.cancelled.is_set() and time.monotonic() < deadline:
                     with contextlib.suppress(subprocess.TimeoutExpired):
-                        sending, given = given, None
-                        out, errors = process.communicate(sending, timeout=0.5)
+                        out, errors = process.communicate(timeout=0.5)
                         return _text(out), _text(errors)
             finally:
                 if process.returncode is None:

@@ -15,14 +15,23 @@ def main() -> None:
         app(prog_name="raytide")
     except RaytideError as error:
         print(f"raytide: {plain(str(error))}", file=sys.stderr)
+        _print_notes(error)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except OSError as error:  # a full disk, a name that is too long
         print(f"raytide: {plain(str(error))}", file=sys.stderr)
         _discard_output()
         sys.exit(1)
     except Interrupted as interrupt:
+        _print_notes(interrupt)
         _discard_output()
         sys.exit(128 + interrupt.signal)
+
+
+def _print_notes(error: BaseException) -> None:
+    from raytide.cli.terminal import plain
+
+    for note in getattr(error, "__notes__", ()):
+        print(plain(note), file=sys.stderr)
 
 
 def _discard_output() -> None:

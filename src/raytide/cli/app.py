@@ -10,6 +10,7 @@ from raytide.cli.monitor import kuberay_autoscaler, monitor
 from raytide.cli.options import AsJson, ClusterName, Command, Context, File, Namespace, Yes
 
 INSTEAD = "In place of the file's."
+OtherName = Annotated[str | None, typer.Option("--cluster-name", metavar="NAME", help=INSTEAD)]
 End = Annotated[str | None, typer.Argument(help="With no paths, all of file_mounts.")]
 
 app = typer.Typer(
@@ -61,9 +62,7 @@ def up(
     ] = False,
     min_workers: Annotated[int | None, typer.Option(metavar="N", min=0, help=INSTEAD)] = None,
     max_workers: Annotated[int | None, typer.Option(metavar="N", min=0, help=INSTEAD)] = None,
-    cluster_name: Annotated[
-        str | None, typer.Option("--cluster-name", "-n", metavar="NAME", help=INSTEAD)
-    ] = None,
+    cluster_name: OtherName = None,
 ) -> None:
     """Start a lasting cluster, or apply an edited file to it."""
     from raytide.cli.manage import up
@@ -73,11 +72,11 @@ def up(
 
 
 @app.command()
-def down(cluster: ClusterName, yes: Yes = False) -> None:
+def down(cluster: ClusterName, yes: Yes = False, cluster_name: OtherName = None) -> None:
     """End a cluster and all work on it."""
     from raytide.cli.manage import down
 
-    down(cluster, yes)
+    down(cluster, yes, cluster_name)
 
 
 @app.command("list")

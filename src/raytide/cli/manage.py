@@ -69,12 +69,11 @@ def up(
 def _echoing(directory: ClusterDir, progress: Progress, is_wanted: bool) -> Iterator[None]:
     """Shows the output of the head's set-up as it comes."""
     path, done = directory.output(HEAD), threading.Event()
-    record = directory.read()
-    if not (record and record.state == "up") and is_wanted:
-        path.unlink(missing_ok=True)  # an earlier cluster's
-    offset = path.stat().st_size if path.exists() else 0
+    if is_wanted:
+        path.unlink(missing_ok=True)  # an earlier `up`'s
 
-    def echo(offset: int) -> None:
+    def echo() -> None:
+        offset = 0
         is_last = False
         while is_wanted and not is_last:
             is_last = done.wait(0.2)
@@ -84,7 +83,7 @@ def _echoing(directory: ClusterDir, progress: Progress, is_wanted: bool) -> Iter
                     offset += len(line)
                     progress.line(gist_of(line.decode(errors="replace")))
 
-    (thread := threading.Thread(target=echo, args=(offset,), daemon=True)).start()
+    (thread := threading.Thread(target=echo, daemon=True)).start()
     try:
         yield
     finally:
@@ -92,9 +91,9 @@ def _echoing(directory: ClusterDir, progress: Progress, is_wanted: bool) -> Iter
         thread.join()
 
 
-def down(name_or_file: str, yes: bool) -> None:
-    directory = locate(name_or_file)
-    if (monitor := finding.monitored(name_or_file)) and monitor.matters:
+def down(name_or_file: str, yes: bool, cluster_name: str | None = None) -> None:
+    directory = locate(cluster_name or name_or_file)
+    if (monitor := finding.monitored(directory.name)) and monitor.matters:
         _down_monitored(monitor, yes)
         return
     record = directory.read()
@@ -104,8 +103,8 @@ def down(name_or_file: str, yes: bool) -> None:
         if not _recall(Path(name_or_file), directory.name, yes):
             render.show(f"{directory.name} is not up.")
             return
-        name_or_file, yes = directory.name, True
-    cluster = Cluster.find(name_or_file)
+        yes = True
+    cluster = Cluster.find(directory.name)
     if not yes and sys.stdin.isatty() and (status := cluster.status())["state"] != "down":
         busy = sum(node["state"] == "busy" for node in status["nodes"])
         workers = plural(len(status["nodes"]), "worker")

@@ -1,6 +1,7 @@
 """A YAML file that remembers where each of its keys stands."""
 
 import io
+import json
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_jsonable_python
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError, YAMLWarning
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
@@ -177,3 +179,9 @@ def _repeated_key(parent: _Open, event: Any) -> tuple[str, int] | None:
         return event.value, parent.keys[event.value]
     parent.keys[event.value] = event.start_mark.line + 1
     return None
+
+
+def as_content(data: Any) -> bytes:
+    """JSON that YAML reads back the same. YAML would not join an escaped emoji's two halves."""
+    plain = to_jsonable_python(data, bytes_mode="base64")
+    return json.dumps(plain, indent=1, ensure_ascii=False).encode()

@@ -1,15 +1,12 @@
 """`--cluster-name`, `--min-workers` and `--max-workers`, as edits of the file's content."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
-from raytide.config.document import parse, read_file
+from raytide.config.document import as_content, parse, read_file
 from raytide.config.load import TYPES, parse_config
 from raytide.errors import ConfigError, UsageError
 from raytide.model.config import ClusterConfig
@@ -26,7 +23,7 @@ def overridden(config: ClusterConfig, overrides: Mapping[str, Any]) -> ClusterCo
         data, (name,) = dict(config.remote.file if config.remote else data), config.worker_types
         section = (data[TYPES][name] or {}) | {"min_workers": changes.pop("min_workers")}
         data[TYPES] = data[TYPES] | {name: section}
-    content = json.dumps(to_jsonable_python(data | changes, bytes_mode="base64"), indent=1).encode()
+    content = as_content(data | changes)
     try:
         changed = parse_config(content, Path(config.source))
     except ConfigError as error:  # its line is one of our copy, and not of the file

@@ -95,8 +95,12 @@ def read_remote(
 ) -> Remote:
     setup = validate(Setup, document, _only(document.data, SETUP_KEYS))
     head = _recipe(document, file, setup, provider, file.head_node_type, is_head=True)
-    start, auth = "\n".join(step.line for step in head.start), setup.auth
+    start, auth = _ray_start(head), setup.auth
+    turns_off = any(re.search(r"RAY_AUTH_MODE=\W?disabled", step.line) for step in head.start)
     host = _flag(start, "dashboard-host", r"[^\s'\";&|]+") or "localhost"
+    if re.search(r"--port[=\s]", start) and not _flag(start, "port"):
+        where = ["head_start_ray_commands"]
+        raise document.error(where, "the controller has to know `--port`. Give it as a number.")
     return Remote(
         login=Login(
             auth.ssh_user, auth.ssh_private_key, auth.ssh_proxy_command, auth.ssh_proxy_use_node_id
@@ -115,8 +119,7 @@ def read_remote(
         },
         ports=(int(_flag(start, "port") or 6379), int(_flag(start, "dashboard-port") or 8265)),
         dashboard_on_loopback=host in ("localhost", "127.0.0.1", "0.0.0.0", "::"),
-        uses_token=setup.auth_mode == "token"
-        and not re.search(r"RAY_AUTH_MODE=\W?disabled", start),
+        uses_token=setup.auth_mode == "token" and not turns_off,
         file=to_jsonable_python(document.data, bytes_mode="base64"),
     )
 
@@ -125,6 +128,9 @@ def remarks(document: Document, remote: Remote) -> Iterator[str]:
     for key in ("head_start_ray_commands", "worker_start_ray_commands"):
         if gone := GONE_FLAGS.search("\n".join(document.data.get(key) or ())):
             yield document.at([key], f"`{gone[0]}` is gone from `ray start`, which will fail.")
+    if remote.head.docker and remote.files.from_head:
+        text = "with `docker`, `cluster_synced_files` are the machines' own, not the containers'."
+        yield document.at(["cluster_synced_files"], text)
     if not remote.uses_token:
         yield document.at(
             ["auth_mode"], "Ray's token is off: whoever reaches the head can run code."
@@ -133,11 +139,17 @@ def remarks(document: Document, remote: Remote) -> Iterator[str]:
 
 def flags_of(recipe: Recipe) -> dict[str, float]:
     """The sizes that a start command gives as plain numbers."""
-    text = "\n".join(step.line for step in recipe.start)
+    text = _ray_start(recipe)
     found = {"CPU": _flag(text, "num-cpus"), "GPU": _flag(text, "num-gpus")}
     custom = _flag(text, "resources", r"\{[^{}]*\}").replace("\\", "")
     found |= dict(re.findall(r'"([^"]+)" *: *(\d{1,14})\b', custom))
     return {name: float(amount) for name, amount in found.items() if amount}
+
+
+def _ray_start(recipe: Recipe) -> str:
+    """The arguments of each `ray start` that the text shows. Other programs have ports too."""
+    text = "\n".join(step.line for step in recipe.start).replace("\\\n", " ")
+    return " ".join(re.findall(r"""\bray\s+start\b((?:'[^']*'|"[^"]*"|[^;&|\n])*)""", text))
 
 
 def _flag(text: str, name: str, value: str = r"\d{1,5}\b") -> str:

@@ -59,7 +59,7 @@ class StatusWriter:
         for view in plan.nodes:
             known = before.get(view.claim.id)
             self._lines[view.claim.id] = known if known and known[0] == view else self._line(view)
-        types = (config.head, *config.worker_types.values())
+        types = {config.head.name: config.head, **config.worker_types}.values()
         return Status(
             ready=ready,
             config_digest=config.digest,

@@ -117,13 +117,15 @@ def start(
         startup.await_ready(directory, is_new=found == uid)
     except UsageError:
         raise
-    except BaseException:
+    except BaseException as error:
         from raytide.local.teardown import tear_down
 
         # Only a cluster that this call created has this uid.
         for directory in startup.possible_dirs(config.name, uid):
             if (record := directory.read()) and record.uid == uid:
                 tear_down(directory, uid, only_if_made_here=True)
+                for text in ended.leftovers if (ended := directory.read()) else ():
+                    error.add_note(f"Left over: {text}")
         raise
     return kind(directory, found)
 
@@ -152,6 +154,7 @@ def locate(name_or_file: str) -> ClusterDir:
         (record.state != "down", not record.temporary, record.created_at, record.name)
         for directory in home.cluster_dirs()
         if (record := directory.read()) and record.source
+        if "cluster_name" not in record.overrides  # such a cluster goes only by its name
         if Path(record.source).resolve() == path.resolve()
     ]
     if started_from:

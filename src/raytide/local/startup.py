@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import subprocess
 import tempfile
 import time
 from dataclasses import replace
@@ -16,7 +17,7 @@ from raytide.config.load import at_home
 from raytide.errors import ClusterError, UsageError
 from raytide.files import current_directory, is_locked, last_words, write_private
 from raytide.local.edits import check_edit, saved_config
-from raytide.local.head import HEAD
+from raytide.local.head import HEAD, end_head
 from raytide.local.home import ClusterDir, Record, cluster_dir, cluster_dirs, unwritable
 from raytide.local.ports import choose_ports
 from raytide.local.remote import notes
@@ -73,7 +74,7 @@ def claim_name(
 
 
 def _check_remote(remote: Remote) -> None:
-    for program in ("ssh", "rsync"):
+    for program in ("ssh", "ssh-keygen", "rsync"):
         if shutil.which(program) is None:
             raise UsageError(f"This provider needs `{program}`. Install it.")
     for target, source in sources(remote.files, current_directory(), on_head=False).items():
@@ -81,6 +82,13 @@ def _check_remote(remote: Remote) -> None:
             raise UsageError(f"{source} does not exist, and file_mounts names it for {target}.")
     if remote.login.key and not os.access(at_home(remote.login.key), os.R_OK):
         raise UsageError(f"auth.ssh_private_key names {remote.login.key}, which cannot be read.")
+    if remote.login.key and remote.workers:
+        opening = ["ssh-keygen", "-y", "-P", "", "-f", str(at_home(remote.login.key))]
+        if b"passphrase" in subprocess.run(opening, capture_output=True, check=False).stderr:
+            raise UsageError(
+                f"{remote.login.key} has a passphrase, so the head could not reach its workers "
+                "with it. Use a key of the cluster's own, without one."
+            )
 
 
 def create(directory: ClusterDir, config: ClusterConfig, uid: str, tie: dict[str, Any]) -> None:
@@ -137,6 +145,9 @@ def _apply(directory: ClusterDir, record: Record, config: ClusterConfig, restart
     directory.write(replace(record, working_dir=current_directory()) if record.remote else record)
     write_private(directory.config, config.content)
     if record.remote:
+        # With this shell's credentials and SSH agent, since those of the last `up` may be stale.
+        processes.end(processes.running(directory.pid_file(SUPERVISOR)))
+        end_head(directory, record)
         notes.place_order(directory, restart)
     revive(directory, record)
 
@@ -187,7 +198,8 @@ def is_ready(directory: ClusterDir, is_new: bool) -> bool:
     if dead or not head_serves(directory, record):
         return False
     status, _ = read_store(directory)
-    return status.ready and status.config_digest == digest
+    has_controller = not record.remote or bool(notes.beat(directory).get("pid"))
+    return status.ready and status.config_digest == digest and has_controller
 
 
 def holdup(directory: ClusterDir) -> str:

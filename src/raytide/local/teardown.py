@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -28,18 +29,9 @@ def tear_down(
         record = directory.read()
         if record is None or record.state == "down" or uid not in (None, record.uid):
             return None
-        if only_if_made_here:
-            _mark_if_found(directory, record)
+        if only_if_made_here and record.remote:
+            notes.write(directory, "failed", {"at": time.time()})
         return dismantle(directory, record)
-
-
-def _mark_if_found(directory: ClusterDir, record: Record) -> None:
-    """A failed `up` must not end a remote cluster that was there before it."""
-    if record.remote:
-        processes.end(processes.running(directory.pid_file(SUPERVISOR)))
-        end_head(directory, record)
-        if not notes.read(directory, "launch"):
-            notes.write(directory, "spared", {"because": "its head was not launched from here"})
 
 
 def dismantle(directory: ClusterDir, record: Record) -> Ledger:
@@ -53,7 +45,9 @@ def dismantle(directory: ClusterDir, record: Record) -> Ledger:
         with directory.role_lock(CONTROLLER):
             launched = directory.controlled.exists()
             ledger = _release_workers(directory, record) if launched else Ledger()
-            if record.remote and not notes.read(directory, "spared"):
+            # A failed `up` must not end a remote cluster that was there before it.
+            is_spared = notes.read(directory, "failed") and not notes.read(directory, "launch")
+            if record.remote and not is_spared:
                 from raytide.local.remote.ending import take_down
 
                 ledger, leftovers = take_down(directory, record, _environment(directory))

@@ -9,9 +9,10 @@ from raytide.bootstrap.shell import Shell
 from raytide.config.facts import completed
 from raytide.config.load import load_config
 from raytide.control.passes import Pass
+from raytide.files import write_private
 from raytide.local.home import LOOPBACK
 from raytide.local.remote import ending
-from raytide.local.remote.head_files import CONFIG, head_node
+from raytide.local.remote.head_files import CONFIG, HEAD, Head, head_node
 from raytide.model.cloud import Cloud
 from raytide.model.config import ClusterConfig
 from raytide.monitor.api import Monitor
@@ -49,12 +50,14 @@ def release_workers(service: "Service") -> Sequence[str]:
 
 def restart_ray(service: "Service") -> None:
     config, cloud = _open(service)
-    token = (service.path / "token").read_text() if service.head.has_token else ""
+    head = Head.of(config, service.head.machine)
+    token = (service.path / "token").read_text() if head.has_token else ""
     shell = Shell(log=service.path / "restarts.log")
-    node = head_node(shell, completed(config, cloud.facts), cloud, service.head.machine, token)
-    assert config.remote
-    node.ensure_container(config.remote.files.mounts, may_replace=False)
+    node = head_node(shell, completed(config, cloud.facts), cloud, head.machine, token)
+    node.restore(may_restart=False)
     node.start()
+    write_private(service.path / HEAD, head.text().encode())
+    service.head = head
 
 
 def end_own_machine(service: "Service") -> None:

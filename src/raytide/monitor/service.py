@@ -9,23 +9,24 @@ import json
 import logging
 import os
 import shutil
-import socket
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
+import psutil
+
 from raytide import processes
 from raytide.errors import RaytideError
 from raytide.files import last_words, write_private
 from raytide.local.home import LOOPBACK
-from raytide.local.remote.head_files import CONFIG, HEAD, Beat, Head
+from raytide.local.remote.head_files import CONFIG, HEAD, NEXT_CONFIG, Beat, Head
 from raytide.local.supervisor import CONTROLLER, SUPERVISOR, TICK_S, Ward, Watchdog
 from raytide.monitor.records import MonitorDir
 from raytide.store.sqlite import Cursor, SqliteStore
 
-SILENT_TICKS = 30  # after which a head whose GCS takes no connection is started again
+SILENT_TICKS = 20  # after which Ray is started again
 LOG_BYTES = 10 * 2**20
 
 
@@ -33,7 +34,7 @@ class Service:
     def __init__(self, path: Path) -> None:
         self.path, self.ended = path, path / "ended"  # which holds what may be left over
         os.environ["RAYTIDE_HOME"] = str(path / "state")
-        self.head = Head.parse((path / HEAD).read_bytes())
+        self.head = Head.parse((path / HEAD).read_text())
         self.directory = MonitorDir.named(self.head.cluster)
 
     def start(self) -> None:
@@ -41,6 +42,8 @@ class Service:
         if self.ended.exists():  # what is here is an earlier cluster's
             shutil.rmtree(self.path / "state", ignore_errors=True)
             self.ended.unlink()
+        with contextlib.suppress(FileNotFoundError):
+            (self.path / NEXT_CONFIG).replace(self.path / CONFIG)
         self._spawn(SUPERVISOR)
 
     def stop(self) -> None:
@@ -88,10 +91,12 @@ class Service:
                     on_head.end_own_machine(self)
                     return
                 ward.tend(time.monotonic())
-                silent = 0 if self._gcs_listens() else silent + 1
+                silent = 0 if _ray_runs() else silent + 1
                 if silent > SILENT_TICKS:
-                    silent = 0
+                    silent, before = 0, self.head
                     on_head.restart_ray(self)
+                    if self.head != before:
+                        processes.end(processes.running(self._pid_file(CONTROLLER)))
             except (RaytideError, OSError) as error:
                 print(error, file=sys.stderr, flush=True)
                 time.sleep(10)
@@ -110,11 +115,6 @@ class Service:
         address, beat = f"{LOOPBACK}:{self.head.port}", self._pid_file(CONTROLLER)
         OwnMonitor(address, self.path / CONFIG, beat).run()
 
-    def _gcs_listens(self) -> bool:
-        with contextlib.suppress(OSError), socket.create_connection((LOOPBACK, self.head.port), 5):
-            return True
-        return False
-
     def _last_words(self) -> str:
         return "" if self.directory.pid else last_words(self.path / f"{CONTROLLER}.out")
 
@@ -129,6 +129,13 @@ class Service:
             self.path / f"{role}.out",
             lambda process: process.write(self._pid_file(role)),
         )
+
+
+def _ray_runs() -> bool:
+    """By process and not by port, so that a Ray that is only slow or misread keeps its work."""
+    found = (process.info for process in psutil.process_iter(["name", "status"]))
+    alive = {info["name"] for info in found if info["status"] != psutil.STATUS_ZOMBIE}
+    return alive >= {"gcs_server", "raylet"}
 
 
 def main() -> None:

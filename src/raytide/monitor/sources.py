@@ -1,6 +1,5 @@
 """Where a monitor's config comes from: a file, a function, or the nodes that Ray shows."""
 
-import json
 import math
 import threading
 import time
@@ -10,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from raytide.config.document import read_file
+from raytide.config.document import as_content, read_file
 from raytide.config.facts import completed
 from raytide.config.load import at_home
 from raytide.config.node_types import price_or_estimate
@@ -65,7 +64,7 @@ class Source:
             result = self._function()
             if isinstance(result, ClusterConfig):
                 return result.content
-            return json.dumps(result, indent=1).encode()
+            return as_content(result)
         except Exception as error:
             raise ConfigError(f"the config's function failed: {describe_error(error)}") from error
 

@@ -141,7 +141,7 @@ class Bootstrapped:
                     continue
                 try:
                     files = self._send_files(node)
-                    node.set_up(self._mounts(), files)
+                    node.set_up(files)
                     node.start()
                     return files
                 except UnreachableError:  # a command may restart the machine, or its sshd
@@ -172,6 +172,7 @@ class Bootstrapped:
             resources=pinned(self.cloud, node_type, recipe),
             head_ip=context.ray_address.rpartition(":")[0].strip("[]"),
             timeout_s=self._timeout_s,
+            targets=tuple(self._mounts()),
             token=self._token,
             tell=lambda stage: setattr(work, "stage", stage),
         )

@@ -28,7 +28,7 @@ from raytide.model.recipe import Recipe, Remote
 
 FORMAT = 1
 AT_ONCE, ENDED_KEPT, TRIES, PROBED = 32, 1000, 4, 8
-TAKEN = 3
+TAKEN, SET_UP_MINUTES, NOTICE_S = 3, 60, 86400.0
 RAY_RUNS = "grep -qsx raylet /proc/[0-9]*/comm"
 SIZE = (
     "echo; echo $(nproc) $(awk '/MemTotal/ {print $2}' /proc/meminfo) "
@@ -61,6 +61,7 @@ class Hosts:
         self._lock, self._launching = threading.RLock(), dict[str, threading.Lock]()
         self._reserved: set[str] = set()
         self._book: Book | None = None
+        self._notice = time.time() + NOTICE_S
 
     def prepare(self, file: Mapping[str, Any]) -> dict[str, Any]:
         return dict(file)
@@ -81,9 +82,19 @@ class Hosts:
         shell = self._shell(host)
         if (owner := _owner(shell, host)) and owner.tags.get(tags.TAG_UID) == self._uid:
             return self._machine(host, owner.id, owner.tags)
-        if owner or shell.ask(f"{RAY_RUNS} && echo yes; true") != "yes":
+        name = self._context.cluster_name
+        says = (
+            f"grep -qsF {quote(json.dumps({'cluster_name': name})[1:-1])} ray_bootstrap_config.yaml"
+        )
+        is_rays = f"{RAY_RUNS} && {{ {says} || [ -d /tmp/ray_tmp_mount/{quote(name)} ]; }}"
+        if owner or shell.ask(f"echo; if {is_rays}; then echo yes; fi") != "yes":
             return None
         return self._machine(host, f"ray-{host}", {tags.TAG_KIND: "head"})
+
+    def adopt_head(self, head: Machine) -> None:
+        """Once what `ray up` started there is stopped."""
+        note = {"id": head.id, "tags": {**head.tags, tags.TAG_UID: self._uid}}
+        self._shell(head.name).write(_owner_file(head.name), json.dumps(note))
 
     def launch(self, request: LaunchRequest) -> Mapping[str, LaunchResult]:
         if request.tags.get(tags.TAG_KIND) == "head":
@@ -94,8 +105,13 @@ class Hosts:
             return dict(zip(request.claim_ids, results, strict=True))
 
     def list(self) -> Sequence[Machine]:
+        """A host that has left `worker_ips` gets no more work, as if it were being preempted."""
+        listed = set(self.settings.get("worker_ips") or ())
         with self._lock:
-            return builtins.list(self._open().in_use.values())
+            return [
+                machine if host in listed else replace(machine, preempt_at=self._notice)
+                for host, machine in self._open().in_use.items()
+            ]
 
     def terminate(self, machine_ids: Sequence[str]) -> None:
         known = [machine for machine in self.list() if machine.id in machine_ids]
@@ -140,12 +156,16 @@ class Hosts:
     def _claim(self, host: str, request: LaunchRequest, claim_id: str) -> LaunchResult:
         note = json.dumps({"id": claim_id, "tags": request.tags_for(claim_id)})
         file = quote(at(_owner_file(host)))
-        is_anothers = f"[ -e {file} ] && ! grep -qF {quote(self._uid)} {file} && {RAY_RUNS}"
+        # A set-up may run for long before there is a raylet to see.
+        is_recent = f'[ -n "$(find {file} -mmin -{SET_UP_MINUTES} 2>/dev/null)" ]'
+        is_anothers = f"! grep -qsF {quote(self._uid)} {file} && {{ {RAY_RUNS} || {is_recent}; }}"
         try:
             script = f"if {is_anothers}; then exit {TAKEN}; fi; {writing(_owner_file(host), note)}"
             self._shell(host).ask(script, 12)
         except CommandError as error:
-            why = "runs another cluster's Ray" if error.code == TAKEN else f"{error}"
+            why = str(error)
+            if error.code == TAKEN:
+                why = f"runs another Ray, or is another cluster's (see {_owner_file(host)} there)"
             return LaunchResult(Outcome.NO_CAPACITY, detail=f"{host} {why}")
         except ClusterError as error:
             return LaunchResult(Outcome.NO_CAPACITY, detail=str(error))
@@ -169,7 +189,11 @@ class Hosts:
         elif tags.TAG_UID not in machine.tags:  # Ray launched it, so its processes have no mark
             output = f"{node.folder_of(self._uid, host)}/output"
             shell.ask(scripts.step("ray stop --force", {}, output, 30))
-        shell.ask(f"{node.stopping(self._uid, host)}; rm -f {quote(at(_owner_file(host)))}")
+        gone = f"for _ in $(seq 30); do {RAY_RUNS} || break; sleep 0.1; done; ! {RAY_RUNS}"
+        free = f"rm -f {quote(at(_owner_file(host)))}"
+        script = f"{node.stopping(self._uid, host)}; echo; if {gone}; then {free}; echo free; fi"
+        if shell.ask(script) != "free":
+            raise ClusterError("it has a raylet that we cannot end, as when sudo has started it")
 
     def _note(self, host: str, machine: Machine | None, ended: str = "", trouble: str = "") -> None:
         with self._lock:

@@ -1,27 +1,29 @@
 """What `up` does: get a head, set it up, and hand it the cluster. Each part can be repeated."""
 
+import contextlib
 import hashlib
-import json
 import secrets
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from raytide.bootstrap import docker, sync
 from raytide.bootstrap.node import home_of
 from raytide.bootstrap.shell import Shell, UnreachableError
+from raytide.config.document import as_content
 from raytide.config.facts import completed
 from raytide.errors import ClusterError
 from raytide.files import write_private
 from raytide.local.edits import saved_config
 from raytide.local.home import ClusterDir, Record
 from raytide.local.remote import install, notes
-from raytide.local.remote.head_files import CONFIG, HEAD, KEY, Head, head_node
+from raytide.local.remote.head_files import HEAD, KEY, NEXT_CONFIG, Head, head_node
 from raytide.local.remote.notes import Order, Restart
 from raytide.local.remote.site import Site, own_file
 from raytide.model import provider as tags
 from raytide.model.provider import LaunchRequest, Machine, Outcome
+from raytide.providers.hosts import Hosts
 
 HEAD_WITHIN_S, POLL_S = 600.0, 1.0
 REFUSALS = (Outcome.NO_CAPACITY, Outcome.OVER_QUOTA, Outcome.REJECTED)
@@ -30,8 +32,11 @@ REFUSALS = (Outcome.NO_CAPACITY, Outcome.OVER_QUOTA, Outcome.REJECTED)
 def prepared(directory: ClusterDir, record: Record) -> Site:
     file = own_file(saved_config(directory), record)
     file = Site(directory, record, file=file).cloud.prepare(file)
+    site = Site(directory, record, file=file)
+    if site.config.worker_types and site.config.provider != "local" and not site.remote.login.key:
+        raise ClusterError("The head needs a key for its workers. Set auth.ssh_private_key.")
     notes.write(directory, "prepared", file)
-    return Site(directory, record)
+    return site
 
 
 def apply(site: Site, order: Order, log: Path) -> str:
@@ -41,41 +46,63 @@ def apply(site: Site, order: Order, log: Path) -> str:
     _await_ssh(shell)
     site.remember(head)
     is_ours = install.is_installed(shell, site.uid)
-    if order.restart == Restart.NEVER and not is_ours and tags.TAG_UID not in head.tags:
+    is_rays = not is_ours and tags.TAG_UID not in head.tags
+    if is_rays and order.restart == Restart.NEVER:
         raise ClusterError(
             "Raytide did not start this head. Leave out --no-restart to restart Ray on it, "
             "or run `raytide monitor` there to keep its work."
         )
-    token = _agree_on_token(site, shell)
     config = completed(replace(site.config, worker_types={}), site.cloud.facts)
-    node, files = head_node(shell, config, site.cloud, head, token), site.remote.files
+    node, files = head_node(shell, config, site.cloud, head, _token(site, shell)), site.remote.files
+    restarts = not is_ours or order.restart == Restart.ONLY
+    restarts |= order.restart == Restart.IF_CHANGED and not node.has_started()
     mounts = sync.sources(files, order.working_dir, on_head=False)
     node.send_files(files, mounts)
-    keeps_ray = order.restart == Restart.NEVER and shell.read(node.started_file) != ""
-    if order.restart == Restart.ONLY and is_ours:
-        node.ensure_container(mounts, may_replace=True)
-    else:
-        node.set_up(mounts, sync.digest(files, mounts, Shell()), may_restart=not keeps_ray)
-    install.install(shell, site.uid, site.config)
-    digest = _hand_over(site, shell, head, order)
-    try:
-        if not keeps_ray and (order.restart == Restart.ONLY or not node.has_started()):
-            install.call(shell, site.uid, "stop")  # or it would restart Ray as well
+    with contextlib.ExitStack() as afterwards:
+        if is_ours and restarts and node.recipe.docker:
+            _pause_service(site, shell, afterwards)
+        if order.restart == Restart.ONLY and is_ours:
+            node.restore(may_restart=True)
+        else:
+            node.set_up(sync.digest(files, mounts, Shell()), may_restart=restarts)
+        install.install(shell, site.uid, site.config)
+        if is_rays:
+            node.stop_rays_own()
+            if isinstance(site.cloud, Hosts):
+                site.cloud.adopt_head(head)
+        if restarts:
+            if is_ours:
+                _pause_service(site, shell, afterwards)
             node.start()
-    finally:  # workers that run need their controller, whatever became of Ray
-        shell.note("starting the controller")
-        install.call(shell, site.uid, "start")
+            shell.write(f"{home_of(site.uid)}/{HEAD}", Head.of(site.config, head).text())
+        digest = push_config(site, shell, order)
+        afterwards.pop_all()
     return digest
 
 
-def push_edit(site: Site, order: Order) -> str:
-    """Only the config: the head is neither set up nor restarted."""
-    if (head := site.head) is None:
-        raise ClusterError("there is no head yet")
-    shell = site.shell(head)
-    digest = _hand_over(site, shell, head, order)
+def push_config(site: Site, shell: Shell, order: Order) -> str:
+    """And start the controller afresh on it. The head is neither set up nor restarted."""
+    home, key = home_of(site.uid), site.remote.login.key
+    try:
+        if key:
+            shell.write(f"{home}/{KEY}", Path(key).expanduser().read_text())
+    except OSError as error:
+        raise ClusterError(f"{key} cannot be read: {error.strerror}") from None
+    content = as_content(_for_head(site, order))
+    shell.write(f"{home}/{NEXT_CONFIG}", content.decode())
+    shell.note("starting the controller")
     install.call(shell, site.uid, "start")
-    return digest
+    served = Head.parse(shell.read(f"{home}/{HEAD}"))
+    token = shell.read(f"{home}/token") if served.has_token else ""
+    write_private(site.directory.token, token.encode())
+    notes.write(site.directory, "served", asdict(served))
+    return hashlib.sha256(content).hexdigest()
+
+
+def _pause_service(site: Site, shell: Shell, afterwards: contextlib.ExitStack) -> None:
+    """Or it would start Ray as well. Workers that run need it back, whatever becomes of Ray."""
+    afterwards.callback(install.call, shell, site.uid, "start")
+    install.call(shell, site.uid, "stop")
 
 
 def _find_head(site: Site, order: Order) -> Machine:
@@ -88,19 +115,13 @@ def _find_head(site: Site, order: Order) -> Machine:
     is_unlisted = launch and time.time() < launch["at"] + cloud.listing_lag_s
     if head is None:
         _launch_head(site, launch["token"] if is_unlisted else f"{site.uid}-{order.id}", deadline)
-    while not (head and _can_be_reached(site, head)):
+    while not (head and site.door(head)):
         if time.monotonic() > deadline or (head and head.stopped):
             lack = "It has no public address: is `use_internal_ips` missing?"
             raise ClusterError(f"The head did not come up. {head.detail or lack if head else ''}")
         time.sleep(POLL_S)
         head = cloud.head()
     return head
-
-
-def _can_be_reached(site: Site, head: Machine) -> bool:
-    """A public address may come a little after the machine."""
-    is_inside = site.config.provider_settings.get("use_internal_ips")
-    return bool(head.address and (head.public_address or is_inside))
 
 
 def _launch_head(site: Site, token: str, deadline: float) -> None:
@@ -146,29 +167,13 @@ def _await_ssh(shell: Shell) -> None:
             time.sleep(POLL_S)
 
 
-def _agree_on_token(site: Site, shell: Shell) -> str:
-    """The head's wins, since another machine may have started it."""
-    path, token = f"{home_of(site.uid)}/token", ""
-    if site.remote.uses_token:
-        token = shell.read(path) or secrets.token_hex(32)
-        shell.write(path, token)
-    write_private(site.directory.token, token.encode())
+def _token(site: Site, shell: Shell) -> str:
+    """The head's stands, since another machine may have started it."""
+    if not site.remote.uses_token:
+        return ""
+    path = f"{home_of(site.uid)}/token"
+    shell.write(path, token := shell.read(path) or secrets.token_hex(32))
     return token
-
-
-def _hand_over(site: Site, shell: Shell, head: Machine, order: Order) -> str:
-    home, remote = home_of(site.uid), site.remote
-    if remote.login.key:
-        try:
-            key = Path(remote.login.key).expanduser().read_text()
-        except OSError as error:
-            raise ClusterError(f"{remote.login.key} cannot be read: {error.strerror}") from None
-        shell.write(f"{home}/{KEY}", key)
-    content = json.dumps(_for_head(site, order), indent=1)
-    shell.write(f"{home}/{CONFIG}", content)
-    facts = Head(site.config.name, head, remote.ports[0], remote.uses_token)
-    shell.write(f"{home}/{HEAD}", facts.text())
-    return hashlib.sha256(content.encode()).hexdigest()
 
 
 def _for_head(site: Site, order: Order) -> dict[str, Any]:

@@ -10,9 +10,9 @@ from raytide.bootstrap.node import home_of
 from raytide.control.calls import ThreadRunner
 from raytide.control.controller import Controller
 from raytide.control.ending import TIMEOUT_S, see_out
-from raytide.errors import ClusterError
+from raytide.errors import ClusterError, RaytideError
 from raytide.local.home import ClusterDir, Record, uid_for
-from raytide.local.remote import install, mirror, notes
+from raytide.local.remote import applying, install, mirror, notes
 from raytide.local.remote.head_files import CONFIG, HEAD, KEY
 from raytide.local.remote.site import Site
 from raytide.local.view import read_store
@@ -31,9 +31,10 @@ def take_down(
 ) -> tuple[Ledger, list[str]]:
     """Returns the bill, and what still costs money."""
     site = Site(directory, record, environment)
+    if isinstance(site.cloud, Hosts):
+        return _free_hosts(site, site.cloud)
+    site = _with_access(site)
     cloud = site.cloud
-    if isinstance(cloud, Hosts):
-        return _free_hosts(site, cloud)
     head = _find_head(site)
     by_head = head is not None and _ask_head(site, head) is not None
     if head:  # first, so that the workers never have two owners
@@ -46,6 +47,22 @@ def take_down(
         cloud.terminate([head.id])
         time.sleep(POLL_S)
     return ledger, list(cloud.clean_up())
+
+
+def _with_access(site: Site) -> Site:
+    directory, record = site.directory, site.record
+    if site.config.provider != "aws" and not notes.read(directory, "prepared"):
+        # Ray's classes find some machines, such as TPUs, only by what their set-up notes.
+        return applying.prepared(directory, record)
+    try:
+        site.cloud.head()
+    except RaytideError:
+        # The cluster's credentials may have expired. Ours will do if they are for its account.
+        ours = Site(directory, record)
+        if not (ours.cloud.head() or ours.cloud.list()):
+            raise
+        return ours
+    return site
 
 
 def release_workers(

@@ -17,7 +17,9 @@ from raytide.local.remote.site import Site
 def command_on_head(site: Site, command: Sequence[str], is_terminal: bool) -> list[str]:
     """In the head's login shell and container, with Ray's address and token set."""
     remote = site.remote
-    variables = access_of(site.uid, remote.uses_token) | {"RAY_ADDRESS": "auto"}
+    variables = access_of(site.uid, bool(site.served and site.served.has_token)) | {
+        "RAY_ADDRESS": "auto"
+    }
     words = scripts.login_shell(shlex.join(command), variables)
     if not is_terminal:
         # Without a terminal, an interactive bash complains on standard error as it starts.

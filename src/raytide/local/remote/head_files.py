@@ -6,27 +6,40 @@ from typing import TYPE_CHECKING, Self
 
 from raytide.bootstrap.node import Node
 from raytide.bootstrap.shell import Shell
-from raytide.local.home import uid_for
+from raytide.local.home import LOOPBACK, uid_for
 from raytide.model.provider import Machine
 from raytide.model.tuning import Tuning
+from raytide.raylink.access import host_and_port
 
 if TYPE_CHECKING:
     from raytide.model.cloud import Cloud
     from raytide.model.config import ClusterConfig
 
 CONFIG, HEAD, KEY = "cluster.yaml", "head.json", "ssh-key"
+NEXT_CONFIG = "next.yaml"  # the controller that is started next takes it
 
 
 @dataclass(frozen=True, slots=True)
 class Head:
+    """It changes only when Ray is started, so that no edit can cut the controller off."""
+
     cluster: str
     machine: Machine
     port: int
+    dashboard: str  # as the head itself reaches it
     has_token: bool
 
     @classmethod
-    def parse(cls, content: bytes) -> Self:
-        fields = json.loads(content)
+    def of(cls, config: "ClusterConfig", machine: Machine) -> Self:
+        remote = config.remote
+        assert remote
+        host = LOOPBACK if remote.dashboard_on_loopback else machine.address
+        dashboard = host_and_port(host, remote.ports[1])
+        return cls(config.name, machine, remote.ports[0], dashboard, remote.uses_token)
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        fields = json.loads(text)
         return cls(**fields | {"machine": Machine(**fields["machine"])})
 
     def text(self) -> str:
@@ -60,6 +73,7 @@ def head_node(
         resources=pinned(cloud, config.head, config.remote.head),
         head_ip=machine.address,
         timeout_s=config.provider_settings.get("start_timeout_s") or Tuning().start_timeout_s,
+        targets=tuple(config.remote.files.mounts),
         is_head=True,
         token=token,
     )

@@ -4,6 +4,7 @@ It carries out each `up`, passes edits on, and keeps the tunnel. It never launch
 the cluster does not need it.
 """
 
+import contextlib
 import sys
 import threading
 import time
@@ -14,12 +15,13 @@ from pathlib import Path
 
 from raytide.config.overrides import read_overridden
 from raytide.control.calls import describe_error
+from raytide.errors import ClusterError
 from raytide.local.edits import Edits
 from raytide.local.head import HEAD
 from raytide.local.home import ClusterDir, Record
-from raytide.local.remote import applying, mirror, notes
-from raytide.local.remote.head_files import Beat
-from raytide.local.remote.notes import Order, Outcome, Restart
+from raytide.local.remote import applying, install, mirror, notes
+from raytide.local.remote.head_files import Beat, Head
+from raytide.local.remote.notes import Order, Outcome
 from raytide.local.remote.site import Site
 from raytide.local.view import read_store
 
@@ -47,7 +49,7 @@ class Keeper:
                 self._carry_out(order)
             self._busy = False
             self._follow_edits(order)
-            self._revive(order)
+            self._revive()
             problems = {topic: text for topic, text in self._problems.copy().items() if text}
             if problems != notes.read(self._directory, "problems"):
                 notes.write(self._directory, "problems", problems)
@@ -80,7 +82,7 @@ class Keeper:
             return
         try:
             before, self._site = self._site, applying.prepared(self._directory, self._record)
-            digest = applying.push_edit(self._site, order)
+            digest = applying.push_config(self._site, self._site.shell(), order)
         except Exception as error:  # noqa: BLE001 - the head keeps the config that it has
             self._problems["edit"] = f"An edit has not reached the head: {describe_error(error)}"
             self._retry_at = time.monotonic() + RETRY_S
@@ -92,13 +94,15 @@ class Keeper:
         self._note_sent(edits.config.content)
         notes.write(self._directory, "outcome", asdict(Outcome(order.id, digest)))
 
-    def _revive(self, order: Order) -> None:
-        """After a reboot of the head, nothing there starts by itself."""
+    def _revive(self) -> None:
+        """After a reboot of the head, nothing there starts by itself. The service restarts Ray."""
         beat = notes.beat(self._directory)
         is_bare = beat and not beat["supervised"] and beat["leftovers"] is None
         self._bare_ticks = self._bare_ticks + 1 if is_bare else 0
-        if self._bare_ticks > BARE_TICKS and time.monotonic() > self._retry_at:
-            self._carry_out(Order(order.id, Restart.IF_CHANGED, order.working_dir))
+        if self._bare_ticks > BARE_TICKS:
+            self._bare_ticks = 0
+            with contextlib.suppress(ClusterError):  # the status says that it is not running
+                install.call(self._site.shell(), self._site.uid, "start")
 
     def _note_sent(self, content: bytes) -> None:
         notes.write(self._directory, "sent", {"digest": sha256(content).hexdigest()})
@@ -107,15 +111,15 @@ class Keeper:
         while True:
             site = self._site
             try:
-                if head := site.head:
-                    why = mirror.follow(site, head, partial(self._hear, site))
+                if (head := site.head) and (served := site.served):
+                    why = mirror.follow(site, head, served, partial(self._hear, site, served))
                     self._problems["tunnel"] = f"The head cannot be reached: {why}"
                     self._look_for_head(site)
             except Exception as error:  # noqa: BLE001 - the network or the provider may return
                 self._problems["tunnel"] = f"The head cannot be reached: {describe_error(error)}"
             time.sleep(RECONNECT_S)
 
-    def _hear(self, site: Site, beat: Beat) -> bool:
+    def _hear(self, site: Site, served: Head, beat: Beat) -> bool:
         self._problems["tunnel"], self._missed_since = "", None
         outcome = notes.outcome(self._directory)
         # Until our own controller has reported, what the head says is of an earlier cluster.
@@ -124,8 +128,7 @@ class Keeper:
             self._directory.begin_stopping(
                 self._record.uid, beat.stop_reason or "it was taken down"
             )
-        now = self._site.remote
-        return (site.remote.ports, site.remote.login) == (now.ports, now.login)
+        return (served, site.remote.login) == (site.served, self._site.remote.login)
 
     def _look_for_head(self, site: Site) -> None:
         """Workers without a head only cost money, so a head that is gone ends the cluster."""

@@ -13,22 +13,20 @@ from collections.abc import Callable
 from raytide.files import gist_of
 from raytide.local.home import LOOPBACK, ClusterDir
 from raytide.local.remote import install, notes
-from raytide.local.remote.head_files import Beat
+from raytide.local.remote.head_files import Beat, Head
 from raytide.local.remote.site import Site
 from raytide.model.provider import Machine
-from raytide.raylink.access import host_and_port
 from raytide.store.sqlite import open_for_control
 
 
-def follow(site: Site, head: Machine, goes_on: Callable[[Beat], bool]) -> str:
+def follow(site: Site, head: Machine, served: Head, goes_on: Callable[[Beat], bool]) -> str:
     """Returns why the connection ended."""
-    ports, remote = site.record.ports, site.remote
-    dashboard = LOOPBACK if remote.dashboard_on_loopback else head.address
+    ports = site.record.ports
     options = [
         "-TC",
         "-oExitOnForwardFailure=yes",
-        f"-L{LOOPBACK}:{ports['port']}:{LOOPBACK}:{remote.ports[0]}",
-        f"-L{LOOPBACK}:{ports['dashboard_port']}:{host_and_port(dashboard, remote.ports[1])}",
+        f"-L{LOOPBACK}:{ports['port']}:{LOOPBACK}:{served.port}",
+        f"-L{LOOPBACK}:{ports['dashboard_port']}:{served.dashboard}",
     ]
     command = site.shell(head).command(["sh", "-c", install.calling(site.uid, "feed")], *options)
     with tempfile.TemporaryFile() as errors:

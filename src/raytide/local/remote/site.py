@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from raytide.bootstrap.shell import Shell
+from raytide.config.document import as_content
 from raytide.config.load import parse_config
 from raytide.errors import ClusterError
 from raytide.local.edits import saved_config
 from raytide.local.home import ClusterDir, Record, uid_for
 from raytide.local.remote import notes
+from raytide.local.remote.head_files import Head
 from raytide.model.cloud import Cloud
 from raytide.model.config import ClusterConfig
 from raytide.model.provider import Machine, ProviderContext
@@ -37,7 +39,7 @@ class Site:
         file = (
             file or notes.read(directory, "prepared") or own_file(saved_config(directory), record)
         )
-        self.config: ClusterConfig = parse_config(json.dumps(file).encode(), directory.config)
+        self.config: ClusterConfig = parse_config(as_content(file), directory.config)
         assert self.config.remote
         self.remote: Remote = self.config.remote
         self.uid = uid_for(self.config.name)
@@ -63,12 +65,20 @@ class Site:
         fields = notes.read(self.directory, "head")
         return Machine(**fields) if fields else None
 
+    @property
+    def served(self) -> Head | None:
+        """What Ray was started with there, whatever the file says by now."""
+        fields = notes.read(self.directory, "served")
+        return Head.parse(json.dumps(fields)) if fields else None
+
     def remember(self, head: Machine) -> None:
         notes.write(self.directory, "head", asdict(head))
 
     def door(self, head: Machine) -> str:
-        is_inside = self.config.provider_settings.get("use_internal_ips")
-        return head.address if is_inside else head.public_address or head.address
+        """Empty until it has an address. A public one may come a little after the machine."""
+        settings = self.config.provider_settings
+        is_inside = settings.get("use_internal_ips") and not settings.get("use_external_head_ip")
+        return head.address and (head.address if is_inside else head.public_address)
 
     def shell(self, head: Machine | None = None) -> Shell:
         if (head := head or self.head) is None:

@@ -61,6 +61,8 @@ class Api:
         except exceptions.ParamValidationError as error:
             raise errors.from_bad_parameters(action, str(error)) from None
         except exceptions.NoCredentialsError:
+            with self._lock:  # a busy head can miss its role, and a client never looks again
+                self._clients, self._session = {}, None
             raise AwsError(NO_CREDENTIALS, "NoCredentials", Outcome.REJECTED) from None
         except exceptions.BotoCoreError as error:
             on_the_wire = isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError)

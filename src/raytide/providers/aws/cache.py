@@ -68,8 +68,7 @@ class Cache:
     def candidates(self, request: LaunchRequest, superseded: set[str]) -> list[str]:
         """The cached machines that suit the request, newest first. It ends those that never will.
 
-        One that an earlier cluster of this name left is taken if it was launched alike, so that
-        `down` and `up` reuse it. It is never ended here, as it is not ours.
+        Those from before a `down` are ours too. Those that Ray left are never ended here.
         """
         if not self._is_on or request.node_type.hosts > 1:
             return []

@@ -58,13 +58,7 @@ def _generate(path: Path) -> None:
 
 
 def _public_half(path: Path) -> str:
-    try:
-        line = _keygen(path, "-y", "-P", "", "-f", str(path))
-    except UsageError:
-        if not (beside := Path(f"{path}.pub")).exists():  # as for a key with a passphrase
-            raise
-        line = beside.read_text()
-    return " ".join(line.split()[:2])
+    return " ".join(_keygen(path, "-y", "-P", "", "-f", str(path)).split()[:2])
 
 
 def _keygen(path: Path, *arguments: str) -> str:

@@ -5,7 +5,8 @@ from copy import deepcopy
 from typing import Any
 
 from raytide.errors import UsageError
-from raytide.providers.aws.api import Api, Json
+from raytide.model.provider import TAG_CLUSTER_NAME, TAG_KIND, TAG_UID
+from raytide.providers.aws.api import Api, Json, filters
 from raytide.providers.aws.catalog import Catalog
 from raytide.providers.aws.keys import ensure_key_pair, key_path
 from raytide.providers.aws.network import choose_subnets, ensure_group
@@ -48,6 +49,7 @@ def prepare(
             raise UsageError(f"The type `{name}` needs an InstanceType in its `node_config`.")
         if str(config.get("ImageId") or "").lower() in ("", "latest_dlami"):
             own[name]["ImageId"] = catalog.image(config["InstanceType"])
+    _follow_rays_head(api, cluster_name, own, effective)
     unplaced = {name: config for name, config in effective.items() if not _is_placed(config)}
     vpc, subnets = choose_subnets(api, prepared["provider"], unplaced) if unplaced else ("", {})
     _fill_key(api, prepared, own, effective)
@@ -74,6 +76,25 @@ def check_form(name: str, node_config: Mapping[str, Any]) -> None:
             if not isinstance(value, list) or not all(isinstance(each, item) for each in value):
                 words = "ids" if item is str else "mappings"
                 raise UsageError(f"`{key}` of the type `{name}` must be a list of {words}.")
+
+
+def _follow_rays_head(
+    api: Api, cluster_name: str, own: Mapping[str, Json], effective: Mapping[str, Json]
+) -> None:
+    """A head that `ray up` made opens only to its own key, and admits only its own group."""
+    wanted = {f"tag:{TAG_CLUSTER_NAME}": cluster_name, f"tag:{TAG_KIND}": "head"}
+    asked = filters({**wanted, "instance-state-name": "running"})
+    found = api.pages("ec2:DescribeInstances", "Reservations", Filters=asked)
+    for head in (head for reservation in found for head in reservation["Instances"]):
+        if any(tag["Key"] == TAG_UID for tag in head["Tags"]):
+            continue
+        groups = sorted(group["GroupId"] for group in head.get("SecurityGroups", ()))
+        for name, config in effective.items():
+            its = {} if config.get("KeyName") else {"KeyName": head.get("KeyName")}
+            if not (_is_placed(config) or groups_of(config)):
+                its["SecurityGroupIds"] = groups
+            for each in (own[name], config):
+                each.update({key: value for key, value in its.items() if value})
 
 
 def _unshared(value: Any) -> Any:
