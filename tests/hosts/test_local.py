@@ -6,6 +6,7 @@ import subprocess
 import sys
 import urllib.request
 from http.cookiejar import CookieJar
+from pathlib import Path
 
 import psutil
 import pytest
@@ -198,7 +199,11 @@ def test_the_monitor_takes_over_from_ray_up_and_its_workers_keep_running(rig, ne
     assert "holding\n" in iter(driver.stdout.readline, "")
     (theirs,) = first.raylets() + second.raylets()
 
-    head.processes("/monitor.py")[0].kill()
+    # Until Ray's set-up of a worker is over, that worker would be hung up on.
+    (rays_own,) = head.processes("_private/monitor.py")
+    book = Path(f"/proc/{rays_own.pid}/root/tmp/ray/cluster-theirs.state")
+    wait_for(lambda: book.read_text().count("up-to-date") == 2)
+    rays_own.kill()
     monitor = on_head(f"raytide monitor --gcs-address 127.0.0.1:6379 {config} --logs-dir .")
     explain = lambda: head.text("monitor.log")  # noqa: E731
     wait_for(lambda: monitor.poll() or status()["nodes"], 120, explain, 1)

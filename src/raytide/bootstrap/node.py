@@ -11,7 +11,7 @@ from shlex import quote
 from raytide.bootstrap import docker, scripts, sync
 from raytide.bootstrap.shell import CommandError, Shell, at
 from raytide.errors import ClusterError
-from raytide.model.config import NodeType
+from raytide.model.config import ClusterConfig, NodeType
 from raytide.model.recipe import Files, Recipe, Step
 from raytide.model.text import duration
 from raytide.processes import MARK
@@ -32,6 +32,12 @@ def access_of(uid: str, has_token: bool) -> dict[str, str]:
     if not has_token:
         return {"RAY_AUTH_MODE": "disabled"}
     return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": f"{home_of(uid)}/token"}
+
+
+def pinned(config: ClusterConfig, node_type: NodeType, recipe: Recipe) -> Mapping[str, float]:
+    """A cloud's machines are made to offer what was planned with. Hosts of one type may differ."""
+    found = {} if config.provider == "local" else node_type.resources
+    return {**found, **recipe.declared}
 
 
 def stopping(uid: str, name: str) -> str:

@@ -195,7 +195,6 @@ def _max_workers(file: ClusterFile, name: str, section: TypeSection) -> int:
 def _warnings(
     document: Document, workers: Mapping[str, NodeType], provider: str, honoured: frozenset[str]
 ) -> Iterator[str]:
-    is_remote = provider in SSH_PROVIDERS
     unused = f"is ignored: the {provider} provider runs no {'such ' * bool(honoured)}set-up"
     for key, value in document.data.items():
         if key in schema.DROPPED_KEYS:
@@ -211,9 +210,10 @@ def _warnings(
             if meant := near_miss(key):
                 message = f"`{key}` is a custom resource to Ray. Did you mean `{meant}`?"
                 yield document.at([TYPES, name, "resources", key], message)
-        if name in workers and not workers[name].amounts:
-            then = "only a running cluster learns its size" if is_remote else "no task fits it"
-            yield document.at([TYPES, name], f"{name} has no `resources`, so {then}.")
+        if name in workers and not workers[name].amounts and provider != "local":  # it is measured
+            unless = " unless the provider knows its size" * (provider in SSH_PROVIDERS)
+            text = f"{name} has no `resources`, so no task fits it{unless}."
+            yield document.at([TYPES, name], text)
 
 
 def check_unaltered(config: ClusterConfig) -> None:

@@ -44,7 +44,7 @@ def release_workers(service: "Service") -> Sequence[str]:
         config, cloud = _open(service)
         is_lost = service.directory.controlled.exists() and not service.directory.store.exists()
         ending.release_workers(service.directory.store, config, cloud, is_lost)
-        head_node(Shell(), config, cloud, service.head.machine, "").stop()
+        head_node(Shell(), config, service.head.machine, "").stop()
         return cloud.clean_up() if isinstance(cloud, Hosts) else ()
 
 
@@ -53,7 +53,7 @@ def restart_ray(service: "Service") -> None:
     head = Head.of(config, service.head.machine)
     token = (service.path / "token").read_text() if head.has_token else ""
     shell = Shell(log=service.path / "restarts.log")
-    node = head_node(shell, completed(config, cloud.facts), cloud, head.machine, token)
+    node = head_node(shell, completed(config, cloud.facts), head.machine, token)
     node.restore(may_restart=False)
     node.start()
     write_private(service.path / HEAD, head.text().encode())

@@ -1,6 +1,7 @@
 """Where a monitor's config comes from: a file, a function, or the nodes that Ray shows."""
 
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -23,11 +24,12 @@ from raytide.model.cloud import Facts
 from raytide.model.config import ClusterConfig, NodeType
 from raytide.model.provider import LaunchRequest, LaunchResult, Machine, Provider
 from raytide.model.ray import NodeStatus, RayNode, RayState
-from raytide.model.resources import portable, quantities
+from raytide.model.resources import CPU, portable, quantities
 from raytide.model.tuning import Tuning
 from raytide.monitor.setting import CONFIG, Wanted
 from raytide.providers import tuning_for
 from raytide.providers.bootstrapped import Bootstrapped
+from raytide.providers.hosts import Hosts
 
 ConfigFunction = Callable[[], Mapping[str, Any] | ClusterConfig]
 CHECK_EVERY_S = 0.5
@@ -112,7 +114,11 @@ class Configured:
                 self._known[kind.fingerprint] = facts
         except Exception as error:  # noqa: BLE001 - what was known before will do
             problems["facts"] = f"Sizes and prices cannot be looked up: {describe_error(error)}"
-        return self._known.get(kind.fingerprint, Facts())
+        # A coordinator says nothing of its hosts, so they are taken to be like the head.
+        is_host = self._edits.config.provider == "local" and not isinstance(provider.cloud, Hosts)
+        return self._known.get(
+            kind.fingerprint, Facts({CPU: os.cpu_count() or 1} if is_host else {})
+        )
 
 
 class Mirrored:

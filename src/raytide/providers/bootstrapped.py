@@ -11,15 +11,14 @@ from hashlib import sha256
 from pathlib import Path
 
 from raytide.bootstrap import sync
-from raytide.bootstrap.node import Node
+from raytide.bootstrap.node import Node, pinned
 from raytide.bootstrap.shell import Shell, UnreachableError
 from raytide.errors import ClusterError, RaytideError
 from raytide.files import write_private
 from raytide.model import provider as tags
 from raytide.model.cloud import Cloud
-from raytide.model.config import ClusterConfig, NodeType
+from raytide.model.config import ClusterConfig
 from raytide.model.provider import LaunchRequest, LaunchResult, Machine, ProviderContext
-from raytide.model.recipe import Recipe
 from raytide.providers.hosts import Hosts
 
 AT_ONCE, LOGS_KEPT, MAX_DROPS = 64, 200, 3
@@ -33,13 +32,6 @@ class Work:
     node: Node | None = None
     cancelled: threading.Event = field(default_factory=threading.Event)
     done: threading.Event = field(default_factory=threading.Event)
-
-
-def pinned(cloud: Cloud, node_type: NodeType, recipe: Recipe) -> Mapping[str, float]:
-    """A cloud's machines are made to offer what was planned with. Hosts of one type may differ."""
-    return (
-        recipe.declared if isinstance(cloud, Hosts) else {**node_type.resources, **recipe.declared}
-    )
 
 
 class Bootstrapped:
@@ -169,7 +161,7 @@ class Bootstrapped:
             name=name,
             node_type=node_type,
             recipe=recipe,
-            resources=pinned(self.cloud, node_type, recipe),
+            resources=pinned(self._config, node_type, recipe),
             head_ip=context.ray_address.rpartition(":")[0].strip("[]"),
             timeout_s=self._timeout_s,
             targets=tuple(self._mounts()),

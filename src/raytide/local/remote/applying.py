@@ -53,7 +53,7 @@ def apply(site: Site, order: Order, log: Path) -> str:
             "or run `raytide monitor` there to keep its work."
         )
     config = completed(replace(site.config, worker_types={}), site.cloud.facts)
-    node, files = head_node(shell, config, site.cloud, head, _token(site, shell)), site.remote.files
+    node, files = head_node(shell, config, head, _token(site, shell)), site.remote.files
     restarts = not is_ours or order.restart == Restart.ONLY
     restarts |= order.restart == Restart.IF_CHANGED and not node.has_started()
     mounts = sync.sources(files, order.working_dir, on_head=False)

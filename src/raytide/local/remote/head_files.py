@@ -2,18 +2,15 @@
 
 import json
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
-from raytide.bootstrap.node import Node
+from raytide.bootstrap.node import Node, pinned
 from raytide.bootstrap.shell import Shell
 from raytide.local.home import LOOPBACK, uid_for
+from raytide.model.config import ClusterConfig
 from raytide.model.provider import Machine
 from raytide.model.tuning import Tuning
 from raytide.raylink.access import host_and_port
-
-if TYPE_CHECKING:
-    from raytide.model.cloud import Cloud
-    from raytide.model.config import ClusterConfig
 
 CONFIG, HEAD, KEY = "cluster.yaml", "head.json", "ssh-key"
 NEXT_CONFIG = "next.yaml"  # the controller that is started next takes it
@@ -30,7 +27,7 @@ class Head:
     has_token: bool
 
     @classmethod
-    def of(cls, config: "ClusterConfig", machine: Machine) -> Self:
+    def of(cls, config: ClusterConfig, machine: Machine) -> Self:
         remote = config.remote
         assert remote
         host = LOOPBACK if remote.dashboard_on_loopback else machine.address
@@ -57,11 +54,7 @@ class Beat:
     last_words: str = ""  # of a controller that is not running
 
 
-def head_node(
-    shell: Shell, config: "ClusterConfig", cloud: "Cloud", machine: Machine, token: str
-) -> Node:
-    from raytide.providers.bootstrapped import pinned
-
+def head_node(shell: Shell, config: ClusterConfig, machine: Machine, token: str) -> Node:
     assert config.remote
     return Node(
         shell=shell,
@@ -70,7 +63,7 @@ def head_node(
         name=machine.name or machine.id,
         node_type=config.head,
         recipe=config.remote.head,
-        resources=pinned(cloud, config.head, config.remote.head),
+        resources=pinned(config, config.head, config.remote.head),
         head_ip=machine.address,
         timeout_s=config.provider_settings.get("start_timeout_s") or Tuning().start_timeout_s,
         targets=tuple(config.remote.files.mounts),
