@@ -10,6 +10,7 @@ from raytide.control import controller
 from raytide.lifecycle.decide import decide
 from raytide.model.demand import Strategy
 from raytide.model.snapshot import Snapshot, State
+from raytide.model.status import Mode
 from raytide.sim.cloud import Fault
 from raytide.sim.world import UID
 from tests.support import (
@@ -35,7 +36,7 @@ def snapshots(monkeypatch):
         seen.append((snapshot, decide(snapshot, planner)))
         return seen[-1][1]
 
-    monkeypatch.setattr(controller, "decide", recording)
+    monkeypatch.setitem(controller.DECIDERS, Mode.SCALING, recording)
     return seen
 
 
