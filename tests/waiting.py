@@ -1,10 +1,15 @@
 import time
 
+MAX_REST_S = 0.6
+
 
 def wait_for(condition, timeout_s=120, explain=lambda: "", pause_s=0.05):
     """Poll until `condition` returns something true, and return that."""
     deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
+    while True:
+        began = time.monotonic()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, f"timed out after {timeout_s} s\n{explain()}"
-        time.sleep(pause_s)
-    return result
+        # A condition that runs a command would otherwise take a whole core from what it awaits.
+        time.sleep(max(pause_s, min(2 * (time.monotonic() - began), MAX_REST_S)))

@@ -51,7 +51,8 @@ def up(
     directory = home.cluster_dir(config.name)
     running = (record := directory.read()) is not None and record.state == "up"
     action = f"Apply {file} to the running cluster" if running else "Start"
-    risk = RESTARTS[restart] if config.remote and running else ""
+    found = "" if running else " One of this name that runs already is taken over."
+    risk = found + RESTARTS[restart] if config.remote else ""
     confirm(f"{action} {config.name}, with {limits(config)}?{risk}", yes)
     with Progress() as progress, _echoing(directory, progress, bool(config.remote)):
         progress.stage(f"Applying {file}" if running else f"Starting {config.name}")
@@ -73,8 +74,7 @@ def _echoing(directory: ClusterDir, progress: Progress, is_wanted: bool) -> Iter
         path.unlink(missing_ok=True)  # an earlier `up`'s
 
     def echo() -> None:
-        offset = 0
-        is_last = False
+        offset, is_last = 0, False
         while is_wanted and not is_last:
             is_last = done.wait(0.2)
             with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
@@ -97,9 +97,8 @@ def down(name_or_file: str, yes: bool, cluster_name: str | None = None) -> None:
         _down_monitored(monitor, yes)
         return
     record = directory.read()
-    if Path(name_or_file).is_file() and (
-        record is None or (record.remote and record.state == "down")
-    ):
+    may_be_elsewhere = record is None or (record.remote and record.state == "down")
+    if may_be_elsewhere and Path(name_or_file).is_file():
         if not _recall(Path(name_or_file), directory.name, yes):
             render.show(f"{directory.name} is not up.")
             return

@@ -21,6 +21,7 @@ from raytide.providers.process.raystart import OUTSIDE_ADDRESS_SWITCH
 from raytide.raylink.access import Access
 
 FORMAT = 1
+LATER_FIELDS = ("remote", "overrides", "leftovers")
 LOOPBACK = "127.0.0.1"
 LOCK_TIMEOUT_S = 300
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,80}")
@@ -108,7 +109,9 @@ class ClusterDir:
             raise ClusterError(f"{self.record_file} cannot be read: {error}") from None
 
     def write(self, record: Record) -> None:
-        write_private(self.record_file, json.dumps(asdict(record), indent=2).encode())
+        # The daemons of an earlier release may still be reading it, and refuse unknown fields.
+        fields = {k: v for k, v in asdict(record).items() if v or k not in LATER_FIELDS}
+        write_private(self.record_file, json.dumps(fields, indent=2).encode())
 
     def begin_stopping(self, uid: str, reason: str) -> None:
         """The cluster has ended itself. The supervisor sees this, and does the rest."""

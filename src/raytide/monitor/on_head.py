@@ -25,6 +25,8 @@ from raytide.providers.hosts import Hosts
 if TYPE_CHECKING:
     from raytide.monitor.service import Service
 
+LOGIN_VARIABLES = ("HOME", "USER", "LOGNAME", "SHELL", "LANG", "PATH")
+
 
 class OwnMonitor(Monitor):
     _owns_head = True
@@ -52,7 +54,9 @@ def restart_ray(service: "Service") -> None:
     config, cloud = _open(service)
     head = Head.of(config, service.head.machine)
     token = (service.path / "token").read_text() if head.has_token else ""
-    shell = Shell(log=service.path / "restarts.log")
+    # As over SSH: our own Python's settings must not reach the user's.
+    plain = {name: value for name, value in os.environ.items() if name in LOGIN_VARIABLES}
+    shell = Shell(environment=plain, log=service.path / "restarts.log")
     node = head_node(shell, completed(config, cloud.facts), head.machine, token)
     node.restore(may_restart=False)
     node.start()

@@ -139,7 +139,6 @@ def _ray_runs() -> bool:
 
 
 def main() -> None:
-    os.umask(0o077)
     service = Service(Path(sys.argv[2]).absolute())
     # A provider of the user's own is installed in their Python, not in ours.
     sys.path += filter(None, os.environ.get("RAYTIDE_USERS_PATH", "").split(os.pathsep))

@@ -137,6 +137,7 @@ def _launch_head(site: Site, token: str, deadline: float) -> None:
         tags.TAG_STATUS: "up-to-date",  # or Ray's own commands would not take it for a head
     }
     print("== launching the head", flush=True)
+    is_first = notes.read(site.directory, "launch").get("token") != token
     while True:
         # First, so that a teardown looks for a head that no listing shows yet.
         notes.write(site.directory, "launch", {"token": token, "at": time.time()})
@@ -147,8 +148,11 @@ def _launch_head(site: Site, token: str, deadline: float) -> None:
             outcome, detail = Outcome.UNKNOWN, str(error)
         if outcome is Outcome.LAUNCHED:
             return
+        if outcome in REFUSALS and is_first:  # so there is no head to wait for
+            notes.write(site.directory, "launch", {"token": token, "at": 0.0})
         if outcome in REFUSALS or time.monotonic() > deadline:
             raise ClusterError(f"The head cannot be launched: {detail}")
+        is_first = False
         print(f"trying again: {detail}", flush=True)
         time.sleep(5 * POLL_S)
 

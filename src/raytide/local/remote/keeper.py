@@ -121,24 +121,22 @@ class Keeper:
 
     def _hear(self, site: Site, served: Head, beat: Beat) -> bool:
         self._problems["tunnel"], self._missed_since = "", None
-        outcome = notes.outcome(self._directory)
-        # Until our own controller has reported, what the head says is of an earlier cluster.
-        is_ours = outcome and read_store(self._directory)[0].config_digest == outcome.digest
-        if beat.leftovers is not None and is_ours and not self._busy:
-            self._directory.begin_stopping(
-                self._record.uid, beat.stop_reason or "it was taken down"
-            )
+        if beat.leftovers is not None and not self._busy and self._has_reported():
+            reason = beat.stop_reason or "it was taken down"
+            self._directory.begin_stopping(self._record.uid, reason)
         return (served, site.remote.login) == (site.served, self._site.remote.login)
+
+    def _has_reported(self) -> bool:
+        """Until our own controller has, what the head says is of an earlier cluster."""
+        outcome = notes.outcome(self._directory)
+        return bool(outcome and read_store(self._directory)[0].config_digest == outcome.digest)
 
     def _look_for_head(self, site: Site) -> None:
         """Workers without a head only cost money, so a head that is gone ends the cluster."""
         if self._busy or time.monotonic() < self._looked_at + LOOK_EVERY_S:
             return
-        self._looked_at, missed_since, self._missed_since = (
-            time.monotonic(),
-            self._missed_since,
-            None,
-        )
+        self._looked_at = time.monotonic()
+        missed_since, self._missed_since = self._missed_since, None  # an error starts it again
         if head := site.cloud.head():
             if head.address and not head.stopped:
                 site.remember(head)  # its address changes when it is stopped and started
