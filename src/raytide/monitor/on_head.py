@@ -1,5 +1,6 @@
 """What the head's service does to Ray and to machines."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from raytide.bootstrap.shell import Shell
 from raytide.config.facts import completed
 from raytide.config.load import load_config
 from raytide.control.passes import Pass
+from raytide.errors import RaytideError
 from raytide.files import write_private
 from raytide.local.home import LOOPBACK
 from raytide.local.remote import ending
@@ -48,6 +50,13 @@ def release_workers(service: "Service") -> Sequence[str]:
         ending.release_workers(service.directory.store, config, cloud, is_lost)
         head_node(Shell(), config, service.head.machine, "").stop()
         return cloud.clean_up() if isinstance(cloud, Hosts) else ()
+
+
+def end_strays(service: "Service") -> None:
+    """Workers of an earlier head never join. Any that this misses run into their deadline."""
+    with contextlib.suppress(RaytideError), occupied(service.directory):
+        _, cloud = _open(service)
+        cloud.terminate([machine.id for machine in cloud.list()])
 
 
 def restart_ray(service: "Service") -> None:

@@ -21,7 +21,7 @@ from raytide import processes
 from raytide.errors import RaytideError
 from raytide.files import last_words, write_private
 from raytide.local.home import LOOPBACK
-from raytide.local.remote.head_files import CONFIG, HEAD, NEXT_CONFIG, Beat, Head
+from raytide.local.remote.head_files import CONFIG, HEAD, NEW_HEAD, NEXT_CONFIG, Beat, Head
 from raytide.local.supervisor import CONTROLLER, SUPERVISOR, TICK_S, Ward, Watchdog
 from raytide.monitor.records import MonitorDir
 from raytide.store.sqlite import Cursor, SqliteStore
@@ -44,6 +44,11 @@ class Service:
             self.ended.unlink()
         with contextlib.suppress(FileNotFoundError):
             (self.path / NEXT_CONFIG).replace(self.path / CONFIG)
+        if (self.path / NEW_HEAD).exists():
+            from raytide.monitor.on_head import end_strays
+
+            (self.path / NEW_HEAD).unlink()  # first, since a repeat could meet our own workers
+            end_strays(self)
         self._spawn(SUPERVISOR)
 
     def stop(self) -> None:

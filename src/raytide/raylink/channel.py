@@ -74,9 +74,10 @@ class HeadReplacedError(ClusterError):
 
 def _translate(error: Any, access: Access) -> ClusterError:
     head = f"the head at {access.address}"
+    # Older releases have another code for this, and name the cause only in a trailer.
+    if "WrongClusterID" in f"{error.details()} {error.trailing_metadata()}":
+        return HeadReplacedError(f"{head} has restarted")
     if error.code() is grpc.StatusCode.UNAUTHENTICATED:
-        if "WrongClusterID" in (error.details() or ""):
-            return HeadReplacedError(f"{head} has restarted")
         return ClusterError(f"{head} does not accept our token")
     if error.code() is grpc.StatusCode.UNAVAILABLE:
         return ClusterError(f"{head} is down, or its TLS settings differ from ours")

@@ -18,7 +18,7 @@ from raytide.files import write_private
 from raytide.local.edits import saved_config
 from raytide.local.home import ClusterDir, Record
 from raytide.local.remote import install, notes
-from raytide.local.remote.head_files import HEAD, KEY, NEXT_CONFIG, Head, head_node
+from raytide.local.remote.head_files import HEAD, KEY, NEW_HEAD, NEXT_CONFIG, Head, head_node
 from raytide.local.remote.notes import Order, Restart
 from raytide.local.remote.site import Site, own_file
 from raytide.model import provider as tags
@@ -74,6 +74,8 @@ def apply(site: Site, order: Order, log: Path) -> str:
             if is_ours:
                 _pause_service(site, shell, afterwards)
             node.start()
+            if not is_ours:
+                shell.write(f"{home_of(site.uid)}/{NEW_HEAD}", "")
             shell.write(f"{home_of(site.uid)}/{HEAD}", Head.of(site.config, head).text())
         digest = push_config(site, shell, order)
         afterwards.pop_all()

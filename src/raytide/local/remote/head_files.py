@@ -13,6 +13,7 @@ from raytide.model.tuning import Tuning
 from raytide.raylink.access import host_and_port
 
 CONFIG, HEAD, KEY = "cluster.yaml", "head.json", "ssh-key"
+NEW_HEAD = "new-head"  # it is there until any workers of an earlier head have been ended
 NEXT_CONFIG = "next.yaml"  # the controller that is started next takes it
 
 
