@@ -21,7 +21,7 @@ test: install
 	$(ISOLATE) $(BIN)/pytest -m "not slow"
 
 test-slow: install
-	$(ISOLATE) $(BIN)/pytest -m slow
+	$(ISOLATE) $(BIN)/pytest -m slow $(SELECT)
 
 .venv-oldest/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv-oldest

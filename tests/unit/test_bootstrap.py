@@ -84,3 +84,10 @@ def test_a_long_script_arrives_whole(node, tmp_path):
     shell = replace(node().shell, inside=("sh", "-c", 'sleep 0.7; exec "$@"', "slowly"))
     shell.write("~/long", content := "it's 🚀\n" * 50_000)
     assert (tmp_path / "long").read_text() == content
+
+
+def test_a_connection_that_drops_without_a_word_is_tried_again(tmp_path):
+    once = f'mkdir "{tmp_path}/dropped" 2>/dev/null && exit 255; exec sh -s'
+    assert Shell(("sh", "-c", once), "host").ask("echo there") == "there"
+    with pytest.raises(ClusterError, match="the connection was closed"):
+        Shell(("sh", "-c", "exit 255"), "host").ask("echo there")

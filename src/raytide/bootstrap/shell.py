@@ -18,7 +18,7 @@ from raytide.files import gist_of, tail
 from raytide.model.recipe import Login
 
 QUICK_S = 45.0
-SSH_FAILED = 255
+SSH_FAILED, SILENT_DROPS = 255, 2
 OPTIONS = {
     "BatchMode": "yes",
     "ConnectTimeout": "10",
@@ -33,6 +33,10 @@ OPTIONS = {
 
 class UnreachableError(ClusterError):
     """SSH itself failed, so the script may or may not have run."""
+
+
+class DroppedError(UnreachableError):
+    """The connection ended, and SSH gave no cause."""
 
 
 class CommandError(ClusterError):
@@ -72,7 +76,12 @@ class Shell:
 
     def ask(self, script: str, timeout_s: float = QUICK_S) -> str:
         """Its last line of output. A user's `.bashrc` may print before it."""
-        output = self._script(script, timeout_s, None)
+        for _ in range(SILENT_DROPS):
+            with contextlib.suppress(DroppedError):  # every such script is safe to repeat
+                output = self._script(script, timeout_s, None)
+                break
+        else:
+            output = self._script(script, timeout_s, None)
         return output.rstrip("\n").rpartition("\n")[2]
 
     def run(self, script: str, timeout_s: float = QUICK_S) -> None:
@@ -122,6 +131,8 @@ class Shell:
             return output
         said = gist_of(_without_notes(tail(log)) if log else errors or output)
         if process.returncode == SSH_FAILED and self.ssh:
+            if not said:
+                raise DroppedError(f"SSH to {self.host} failed: the connection was closed")
             is_changed = "HOST IDENTIFICATION HAS CHANGED" in errors
             cause = (
                 "its host key is not the one that this cluster first saw" if is_changed else said
