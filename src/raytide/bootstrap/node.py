@@ -12,7 +12,7 @@ from raytide.bootstrap import docker, scripts, sync
 from raytide.bootstrap.shell import CommandError, Shell, at
 from raytide.errors import ClusterError
 from raytide.model.config import ClusterConfig, NodeType
-from raytide.model.recipe import Files, Recipe, Step
+from raytide.model.recipe import Files, Recipe, Step, without_monitor
 from raytide.model.text import duration
 from raytide.processes import MARK
 
@@ -123,7 +123,7 @@ class Node:
         if self.token:
             inside.write(f"{home_of(self.uid)}/token", self.token)
         for step in self.recipe.start:
-            line = scripts.without_monitor(step.line) if self.is_head else step.line
+            line = without_monitor(step.line) if self.is_head else step.line
             self._step(inside, replace(step, line=line), self._variables() | {MARK: mark})
         if self.is_head:
             inside.ask(scripts.ending_rays_monitor(mark))

@@ -1,13 +1,11 @@
 """The shell that runs on a node. It needs `bash` and coreutils, and neither Python nor procps."""
 
-import re
 from collections.abc import Mapping
 from shlex import quote
 
 from raytide.bootstrap.shell import at
 from raytide.processes import MARK
 
-RAY_START = re.compile(r"\bray\s+start\b")
 TIMED_OUT = (124, 137)
 JOB_CONTROL = "^bash: (cannot set terminal process group|no job control in this shell)|^logout$"
 
@@ -29,11 +27,6 @@ def step(line: str, variables: Mapping[str, str], output: str, timeout_s: float)
         f"tail -n +1 -s 0.1 --pid=$$ -f {file} | grep --line-buffered -aEv {quote(JOB_CONTROL)} &\n"
         f"exec timeout -k 5 {timeout_s:.0f} {command} >>{file} 2>&1"
     )
-
-
-def without_monitor(line: str) -> str:
-    """The flag goes right after `ray start`, whatever shell is around that."""
-    return line if "--no-monitor" in line else RAY_START.sub(r"\g<0> --no-monitor", line)
 
 
 def having(variable: str, value: str) -> str:

@@ -1,8 +1,16 @@
 """How a bare machine becomes a Ray node. Commands may hold secrets, so no repr shows one."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+RAY_START = re.compile(r"\bray\s+start\b")
+
+
+def without_monitor(script: str) -> str:
+    """For a head. The flag goes right after `ray start`, whatever shell is around that."""
+    return script if "--no-monitor" in script else RAY_START.sub(r"\g<0> --no-monitor", script)
 
 
 @dataclass(frozen=True, slots=True)

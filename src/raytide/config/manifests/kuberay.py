@@ -20,6 +20,7 @@ from raytide.kube import names
 from raytide.kube.names import Json, slug
 from raytide.model.config import ClusterConfig, NodeType
 from raytide.model.policy import Portion
+from raytide.model.recipe import RAY_START, without_monitor
 from raytide.model.resources import amounts
 
 UNHONOURED_ANNOTATIONS = {
@@ -214,11 +215,11 @@ class _Reader:
         ray = group.template.ray
         before = " ".join([*ray.command, *ray.args])
         marks = (self._annotations, group.template.metadata.annotations)
-        if templates.RAY_START.search(before) or any(
+        if RAY_START.search(before) or any(
             str(annotations.get(OVERWRITE)).lower() == "true" for annotations in marks
         ):
             parts = {"command": ray.command, "args": ray.args}
-            edit = templates.without_monitor if is_head else str
+            edit = without_monitor if is_head else str
             return {key: [edit(word) for word in words] for key, words in parts.items() if words}
         script = f"ulimit -n 65536; exec {start}"
         script = f"{before} && {{ {script}; }}" if before else script

@@ -13,6 +13,7 @@ from raytide.config.manifests.reading import Container, Template, refusal
 from raytide.config.node_types import price_or_estimate
 from raytide.kube.names import Json, slug
 from raytide.model.config import NodeType
+from raytide.model.recipe import without_monitor
 from raytide.model.resources import CPU, GPU, amounts
 
 HEAD_START = ("ray start --head --dashboard-host=0.0.0.0",)
@@ -74,7 +75,7 @@ def scripted_type(
     if is_head:
         env += [templates.own_field("RAY_HEAD_IP", "status.podIP")]
         env += templates.auth_variables(script.secret) if script.secret else []
-    lines = [templates.without_monitor(line) if is_head else line for line in script.lines]
+    lines = [without_monitor(line) if is_head else line for line in script.lines]
     steps = [STEP.format(line=line) for line in lines if line.strip()]
     parts = ("raylet", "gcs_server") if is_head else ("raylet",)
     alive = " && ".join(f"grep -qsx {part} /proc/[0-9]*/comm" for part in parts)

@@ -13,7 +13,6 @@ from raytide.kube import names
 from raytide.kube.names import Json, label_value
 
 GPU_RESOURCE = re.compile(r".*gpu|nvidia\.com/mig-\d+g\.\d+gb")
-RAY_START = re.compile(r"\bray\s+start\b")
 
 
 def pod_template(
@@ -104,11 +103,6 @@ def _essence(value: Any) -> Any:
         if not str(key).startswith(names.OURS) and (key, item) != ("protocol", "TCP")
     }
     return {key: item for key, item in kept.items() if item not in (None, {}, [], "")}
-
-
-def without_monitor(script: str) -> str:
-    """For a head. The flag goes right after `ray start`, whatever shell is around that."""
-    return script if "--no-monitor" in script else RAY_START.sub(r"\g<0> --no-monitor", script)
 
 
 def auth_variables(secret: str) -> list[Json]:
