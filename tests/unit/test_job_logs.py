@@ -4,6 +4,7 @@ import signal
 import subprocess
 import threading
 
+import psutil
 import pytest
 
 from raytide.errors import ClusterError
@@ -117,3 +118,17 @@ def test_the_command_cannot_harm_its_log_or_hold_up_its_end(tmp_path, script, ou
         os.killpg(shell.pid, signal.SIGKILL)  # which fails if it was waited for
     shown = OutputFilter("key", line).feed((tmp_path / "log").read_bytes())
     assert shown.decode().split() == output.split()
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash"])
+def test_a_stop_that_reaches_only_the_shell_still_ends_the_command(tmp_path, shell):
+    line = entrypoint(
+        "key", ["sh", "-c", "echo $$ >new; mv new pid; exec sleep 300"], str(tmp_path)
+    )
+    settings = os.environ | {"RAY_JOB_STOP_WAIT_TIME_S": "0"}
+    process = subprocess.Popen([shell, "-c", line], env=settings, start_new_session=True)
+    wait_for((tmp_path / "pid").exists)
+    command = psutil.Process(int((tmp_path / "pid").read_text()))
+    process.terminate()
+    process.wait()
+    wait_for(lambda: not command.is_running(), 20)

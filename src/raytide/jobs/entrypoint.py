@@ -5,14 +5,21 @@ from collections.abc import Sequence
 
 # Ray's opening lines, and the command's line twice over.
 MAX_PREAMBLE_BYTES = 2**20
+# To stop a job, Ray lists the shell's descendants and then signals those, so it misses a command
+# that begins in between. This is no descendant, and ends the shell's group after Ray's grace.
+# If it was listed all the same, Ray will kill it then, so it does not wait.
+SWEEPER = (
+    "s=$(trap '' TERM INT; (g=${RAY_JOB_STOP_WAIT_TIME_S:-3}; trap g=0 TERM; "
+    "while kill -0 $$; do sleep 1; done; sleep $g; kill -9 -$$) >/dev/null 2>&1 & echo $!)"
+)
 # Ray would give the command its log file, which a write to /dev/stderr then truncates. So it gets
 # a pipe. The reader outlasts a stop, and is waited for only briefly if a child keeps the pipe open.
 # The shell's own stderr is closed, or it would add "Killed".
 PIPED = (
-    'p=$(mktemp -u) && mkfifo -m 600 "$p" || exit 125; '
+    'p=$(mktemp -u) && mkfifo -m 600 "$p" || exit 125; {sweeper}; '
     '(trap \'\' TERM INT; exec <"$p"; rm "$p"; exec cat) & r=$!; exec 2>/dev/null; '
     '({enter}exec {command}) >"$p" 2>&1; c=$?; '
-    "(sleep 1; kill -9 $r) >/dev/null & t=$!; wait $r; kill $t; exit $c"
+    "(sleep 1; kill -9 $r) >/dev/null & t=$!; wait $r; kill $t; kill -9 $s; exit $c"
 )
 
 
@@ -20,7 +27,7 @@ def entrypoint(key: str, command: Sequence[str], directory: str = "") -> str:
     """Ray opens the log with lines of its own. The command's output follows a marker."""
     enter = f"cd {shlex.quote(directory)} || exit 125; " if directory else ""
     marker = f"printf '\\n%s:\\n' {shlex.quote(key)}; "
-    return marker + PIPED.format(enter=enter, command=shlex.join(command))
+    return marker + PIPED.format(sweeper=SWEEPER, enter=enter, command=shlex.join(command))
 
 
 def closing_line(key: str) -> str:
