@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tempfile
 import urllib.request
 
 import pytest
@@ -56,7 +57,16 @@ def test_ray_status_and_the_dashboard_show_pending_and_failed_nodes(rig):
         assert shows_both(json.load(reply)["data"]["clusterStatus"])
 
 
+@pytest.fixture
+def own_temp(rig):
+    """`ray.init()` joins whichever cluster is named there. Short, since sockets go in it."""
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as directory:
+        rig.environment["RAY_TMPDIR"] = directory
+        yield
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("own_temp")
 def test_two_clusters_and_the_users_own_ray_coexist(rig):
     own_ray = DRIVER.replace("ray.init(", "ray.init(num_cpus=1, include_dashboard=False, ")
     environment = {**rig.environment, "RAY_NODE_TYPE_NAME": "own", "RAY_AUTH_MODE": "disabled"}
