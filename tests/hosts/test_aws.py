@@ -12,6 +12,7 @@ from tests.aws.moto_server import REGION, client, environment, moto_server, rese
 from tests.hosts.files import HEAD_START, TASK, WORKER_START
 from tests.hosts.network import GATEWAY, run
 from tests.real.rig import Handle
+from tests.waiting import wait_for
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -102,7 +103,7 @@ def test_a_stopped_worker_is_reused_and_down_needs_no_head_and_says_what_is_left
     rig.assert_nothing_left()
 
 
-def test_a_job_runs_in_containers_on_a_fresh_cluster_and_leaves_nothing(rig, region, hosts):
+def test_a_job_runs_in_containers_on_a_fresh_cluster_and_says_what_is_left(rig, region, hosts):
     for host in hosts:
         shutil.copy(Path(__file__).with_name("docker"), host.home / "bin")
     (rig.directory / "data").write_text("mounted")
@@ -110,7 +111,13 @@ def test_a_job_runs_in_containers_on_a_fresh_cluster_and_leaves_nothing(rig, reg
     settings = {"docker": docker | {"run_options": ["--ulimit nofile=9"]}}
     file = write(rig, region, file_mounts={"~/data": "data"}, **settings)
     task = TASK.replace("socket.gethostname()", "open(os.path.expanduser('~/data')).read()")
-    assert rig.cli("run", file, "--", "python", "-c", f"import os; {task}").endswith("mounted\n")
+    job = rig.start("run", file, "--", "python", "-c", f"import os; {task}")
+    (head,) = wait_for(lambda: region.instances("running")).values()
+    tags = [{"ResourceType": "volume", "Tags": head["Tags"]}]
+    disk = region.ec2.create_volume(AvailabilityZone=f"{REGION}a", Size=9, TagSpecifications=tags)
+    output, said = job.communicate()
+    assert (job.returncode, output[-8:]) == (0, "mounted\n"), said
+    assert f"delete-volume --volume-id {disk['VolumeId']}" in said
     assert not region.instances("pending", "running", "stopped")
     groups = region.ec2.describe_security_groups()["SecurityGroups"]
     assert [group["GroupName"] for group in groups] == ["default"]

@@ -42,6 +42,7 @@ class Fate:
     head_dies_s: float = FOR_EVER  # into the run
     boots: bool = True
     infeasible: str = ""
+    leftovers: tuple = ()
 
 
 class World(Backend):
@@ -126,7 +127,7 @@ class World(Backend):
     def release(self, attempt):
         usage = self.usage(attempt)
         self.clusters.pop(attempt.key, None)
-        return usage
+        return usage and replace(usage, leftovers=self.fate(attempt).leftovers)
 
 
 class Calls:
@@ -239,6 +240,12 @@ def test_a_cluster_that_will_not_go_is_reported_and_not_doubled(tmp_path):
     world.before = fail("release")
     job = world.run()
     assert (endings(job), job.problem) == (["lost"], "no answer")
+
+
+def test_what_any_attempt_has_left_is_reported_once(tmp_path):
+    lost, good = Fate(head_dies_s=1, leftovers=("a disk", "a host")), Fate(leftovers=("a host",))
+    job = World(tmp_path, lost, good, retries=1).run()
+    assert (job.state, job.problem) == ("succeeded", "a disk\na host")
 
 
 @pytest.mark.parametrize(

@@ -38,8 +38,7 @@ def summary(job: Json) -> str:
             f"{name} is kept for {left} more: `raytide exec {name} -- CMD`. "
             f"`raytide jobs stop {job['id']}` takes it down now."
         )
-    if job["problem"]:
-        lines.append(f"warning: {job['problem']}")
+    lines += (f"warning: {text}" for text in (job["problem"] or "").splitlines())
     if rows := _whole_bill(job["attempts"]):
         lines.append("\n" + bill({"bill": rows, "total_cost": job["cost"]}))
     return "\n".join(lines)

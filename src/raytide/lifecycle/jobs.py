@@ -95,7 +95,7 @@ def _attend(job: Job, news: News) -> Job:
     if answer.done and job.step is Step.STARTING:
         return _enter(job, Step.SUBMITTING, news)
     if answer.done and job.step is Step.SUBMITTING:  # which has seen the earlier attempts end
-        return _enter(job, Step.PENDING, news, problem="")
+        return _enter(job, Step.PENDING, news, problem=job.problem if job.fresh else "")
     return job
 
 
@@ -142,7 +142,7 @@ def _await_stop(job: Job, news: News) -> Job:
         problem = f"It may still be running, since it could not be stopped: {answer.trouble}"
     else:
         problem = f"Its cluster has taken the stop, but still lists it as {job.attempt.status}."
-    return _enter(job, Step.COLLECTING, news, problem="" if job.fresh else problem)
+    return _enter(job, Step.COLLECTING, news, problem=job.problem if job.fresh else problem)
 
 
 def _conclude(job: Job, news: News) -> Job:
@@ -163,12 +163,19 @@ def _conclude(job: Job, news: News) -> Job:
 
 def _await_release(job: Job, news: News) -> Job:
     if news.answer.done:
-        return _enter(job, Step.DONE if job.verdict else Step.WAITING, news)
+        left = _with_problems(job, *(news.usage.leftovers if news.usage else ()))
+        return _enter(job, Step.DONE if job.verdict else Step.WAITING, news, problem=left)
     if news.now - job.since < RELEASE_S:
         return job
     # A retry beside machines that will not go would pay for two clusters.
     verdict = job.verdict or job.attempt.verdict
-    return _enter(job, Step.DONE, news, verdict=verdict, problem=news.answer.trouble)
+    left = _with_problems(job, news.answer.trouble)
+    return _enter(job, Step.DONE, news, verdict=verdict, problem=left)
+
+
+def _with_problems(job: Job, *texts: str) -> str:
+    """Those of earlier attempts still stand."""
+    return "\n".join(filter(None, (job.problem, *(t for t in texts if t not in job.problem))))
 
 
 def _end(job: Job, verdict: Verdict, news: News) -> Job:

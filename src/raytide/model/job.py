@@ -181,6 +181,7 @@ class Job:
 class Usage:
     ledger: Ledger
     infeasible: str = ""  # a request that no node type can ever serve
+    leftovers: tuple[str, ...] = ()  # what may still cost money once the cluster is down
 
 
 @dataclass(frozen=True, slots=True)

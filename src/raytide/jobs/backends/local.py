@@ -196,8 +196,9 @@ class Fresh(Lasting):
                     ledger = dismantle(directory, record)
             except UsageError as error:
                 raise ClusterError(str(error)) from None
+            leftovers = (directory.read() or record).leftovers
             shutil.rmtree(directory.path)
-        return Usage(ledger)
+        return Usage(ledger, leftovers=tuple(leftovers))
 
 
 def _without_events(runtime_env: Mapping[str, Any]) -> dict[str, Any]:
