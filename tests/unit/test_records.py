@@ -6,10 +6,16 @@ from pathlib import Path
 
 import pytest
 
+from raytide.errors import ClusterError
 from raytide.local.home import ClusterDir
+from raytide.local.remote import notes
 from raytide.local.remote.head_files import Head
 from raytide.monitor.records import MonitorDir
+from raytide.monitor.sidecar_spec import SidecarSpec
+from raytide.providers.adapter.book import Book
+from raytide.providers.aws.journal import Journal
 from raytide.providers.hosts import CODEC
+from tests.manifests import cluster, group
 
 
 @pytest.fixture
@@ -31,3 +37,36 @@ def test_the_records_of_a_monitor_of_hosts_and_of_a_head_open(stored):
     assert (book.in_use["a"].id, book.ended, list(book.unreached)) == ("a-1", ["b-1"], ["b"])
     head = Head.parse((stored / "head.json").read_text())
     assert (head.machine.address, head.port, head.has_token) == ("10.0.0.2", 6379, True)
+
+
+def test_a_keepers_notes_open(stored):
+    directory = ClusterDir(stored)
+    assert notes.Order(**notes.read(directory, "order")).restart == notes.Restart.NEVER
+    assert notes.outcome(directory).digest == "abc"
+
+
+def test_a_sidecars_last_good_spec_opens(stored):
+    body = cluster("it", group("a"))
+    body["metadata"]["annotations"] = {"raytide.io/max-total-cots": "50"}
+    (spec := SidecarSpec(stored / "spec.json", "u")).take(body)
+    assert spec.config.policy.max_total_cost == 5
+
+
+def machines_on_aws(directory):
+    return Journal(directory / "launches", lambda: 0.0).get("token").machines
+
+
+def machines_of_the_adapter(directory):
+    with Book(str(directory)).open() as launches:
+        return launches["token"].nodes
+
+
+@pytest.mark.parametrize(
+    ("provider", "machines"), [("aws", machines_on_aws), ("adapter", machines_of_the_adapter)]
+)
+def test_a_launchs_note_opens_unless_a_later_release_wrote_it(stored, provider, machines):
+    assert machines(stored / provider) == ["i-1"]
+    (note,) = stored.glob(f"{provider}/launches/*")
+    note.write_text(json.dumps(json.loads(note.read_text()) | {"format": 2}))
+    with pytest.raises(ClusterError, match="Upgrade"):
+        machines(stored / provider)

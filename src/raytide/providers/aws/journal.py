@@ -13,10 +13,14 @@ from hashlib import sha256
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from pydantic import TypeAdapter
+
+from raytide.errors import ClusterError
 from raytide.files import write_private
 from raytide.model.provider import Outcome
 from raytide.providers.aws.errors import AwsError
 
+FORMAT = 1
 KEEP_S = 24 * 3600.0  # far longer than a launch is repeated
 TURN_TIMEOUT_S = 30.0
 
@@ -29,6 +33,10 @@ class Progress:
     reused: list[str] = field(default_factory=list)  # the ids that the cached machines had
     woken_at: float | None = None  # once those are dealt with
     shortage: str = ""
+    format: int = FORMAT
+
+
+CODEC = TypeAdapter(Progress)
 
 
 def digest(*parts: str) -> str:
@@ -91,6 +99,9 @@ class Journal:
 
 def _read(path: Path) -> Progress | None:
     try:
-        return Progress(**json.loads(path.read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
+        fields = json.loads(path.read_bytes())
+        if fields["format"] > FORMAT:
+            raise ClusterError(f"{path} was written by a newer Raytide. Upgrade to it.")
+        return CODEC.validate_python(fields)
+    except (FileNotFoundError, KeyError, ValueError, TypeError):
         return None  # its launch falls back on the batch's tag
