@@ -11,7 +11,8 @@ from raytide.files import write_private
 from raytide.local.home import ClusterDir, Record
 from raytide.model.config import ClusterConfig
 
-LIVE_PROVIDER_KEYS = ("foreground_node_launch", "start_timeout_s", "worker_ips")
+CREDENTIALS = ("aws_credentials", "gcp_credentials")
+LIVE_PROVIDER_KEYS = ("foreground_node_launch", "start_timeout_s", "worker_ips", *CREDENTIALS)
 
 
 def saved_config(directory: ClusterDir) -> ClusterConfig:

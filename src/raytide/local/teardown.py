@@ -45,12 +45,8 @@ def dismantle(directory: ClusterDir, record: Record) -> Ledger:
         with directory.role_lock(CONTROLLER):
             launched = directory.controlled.exists()
             ledger = _release_workers(directory, record) if launched else Ledger()
-            # A failed `up` must not end a remote cluster that was there before it.
-            is_spared = notes.read(directory, "failed") and not notes.read(directory, "launch")
-            if record.remote and not is_spared:
-                from raytide.local.remote.ending import take_down
-
-                ledger, leftovers = take_down(directory, record, _environment(directory))
+            if record.remote:
+                ledger, leftovers = _take_down_remote(directory, record)
         if record.head_pod:
             from raytide.local.head_pod import remove
 
@@ -74,6 +70,20 @@ def dismantle(directory: ClusterDir, record: Record) -> Ledger:
         directory.write(replace(record, state="down", leftovers=leftovers))
         directory.token.unlink(missing_ok=True)
     return ledger
+
+
+def _take_down_remote(directory: ClusterDir, record: Record) -> tuple[Ledger, list[str]]:
+    from raytide.local.remote.ending import take_down
+
+    has_launched = bool(notes.read(directory, "launch"))
+    if notes.read(directory, "failed") and not has_launched:
+        return Ledger(), []  # a failed `up` must not end a cluster that was there before it
+    try:
+        return take_down(directory, record, _environment(directory))
+    except RaytideError:
+        if has_launched or not record.temporary:
+            raise
+        return Ledger(), []  # a job's name is its own, so there is no machine to miss
 
 
 def _release_workers(directory: ClusterDir, record: Record) -> Ledger:

@@ -15,28 +15,16 @@ from raytide.config.document import as_content
 from raytide.config.facts import completed
 from raytide.errors import ClusterError
 from raytide.files import write_private
-from raytide.local.edits import saved_config
-from raytide.local.home import ClusterDir, Record
 from raytide.local.remote import install, notes
 from raytide.local.remote.head_files import HEAD, KEY, NEW_HEAD, NEXT_CONFIG, Head, head_node
 from raytide.local.remote.notes import Order, Restart
-from raytide.local.remote.site import Site, own_file
+from raytide.local.remote.site import Site
 from raytide.model import provider as tags
 from raytide.model.provider import LaunchRequest, Machine, Outcome
 from raytide.providers.hosts import Hosts
 
 HEAD_WITHIN_S, POLL_S = 600.0, 1.0
 REFUSALS = (Outcome.NO_CAPACITY, Outcome.OVER_QUOTA, Outcome.REJECTED)
-
-
-def prepared(directory: ClusterDir, record: Record) -> Site:
-    file = own_file(saved_config(directory), record)
-    file = Site(directory, record, file=file).cloud.prepare(file)
-    site = Site(directory, record, file=file)
-    if site.config.worker_types and site.config.provider != "local" and not site.remote.login.key:
-        raise ClusterError("The head needs a key for its workers. Set auth.ssh_private_key.")
-    notes.write(directory, "prepared", file)
-    return site
 
 
 def apply(site: Site, order: Order, log: Path) -> str:

@@ -5,15 +5,19 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from raytide.bootstrap.node import home_of
+from raytide.config.load import load_config
 from raytide.control.calls import ThreadRunner
 from raytide.control.controller import Controller
 from raytide.control.ending import TIMEOUT_S, see_out
-from raytide.errors import ClusterError, RaytideError
+from raytide.errors import ClusterError, ConfigError, RaytideError
+from raytide.local.edits import CREDENTIALS
 from raytide.local.home import ClusterDir, Record, uid_for
-from raytide.local.remote import applying, install, mirror, notes
+from raytide.local.remote import install, mirror, notes
 from raytide.local.remote.head_files import CONFIG, HEAD, KEY
+from raytide.local.remote.preparing import prepared
 from raytide.local.remote.site import Site
 from raytide.local.view import read_store
 from raytide.model.config import ClusterConfig
@@ -53,16 +57,26 @@ def _with_access(site: Site) -> Site:
     directory, record = site.directory, site.record
     if site.config.provider != "aws" and not notes.read(directory, "prepared"):
         # Ray's classes find some machines, such as TPUs, only by what their set-up notes.
-        return applying.prepared(directory, record)
+        return prepared(directory, record)
     try:
         site.cloud.head()
     except RaytideError:
         # The cluster's credentials may have expired. Ours will do if they are for its account.
-        ours = Site(directory, record)
+        ours = Site(directory, record, file=_with_new_credentials(site))
         if not (ours.cloud.head() or ours.cloud.list()):
             raise
         return ours
     return site
+
+
+def _with_new_credentials(site: Site) -> dict[str, Any]:
+    """Those that the user's file has by now, if any."""
+    latest: Mapping[str, Any] = {}
+    with contextlib.suppress(ConfigError):
+        latest = load_config(site.record.source).provider_settings
+    provider = {k: v for k, v in site.remote.file["provider"].items() if k not in CREDENTIALS}
+    provider |= {key: latest[key] for key in CREDENTIALS if latest.get(key)}
+    return {**site.remote.file, "provider": provider}
 
 
 def release_workers(

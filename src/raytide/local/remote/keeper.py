@@ -22,6 +22,7 @@ from raytide.local.home import ClusterDir, Record
 from raytide.local.remote import applying, install, mirror, notes
 from raytide.local.remote.head_files import Beat, Head
 from raytide.local.remote.notes import Order, Outcome
+from raytide.local.remote.preparing import prepared
 from raytide.local.remote.site import Site
 from raytide.local.view import read_store
 
@@ -58,7 +59,7 @@ class Keeper:
     def _carry_out(self, order: Order) -> None:
         self._busy, content = True, self._directory.config.read_bytes()
         try:
-            self._site = applying.prepared(self._directory, self._record)
+            self._site = prepared(self._directory, self._record)
             digest = applying.apply(self._site, order, self._directory.output(HEAD))
             outcome = Outcome(order.id, digest)
         except Exception as error:  # noqa: BLE001 - `up` has to hear of it
@@ -81,7 +82,8 @@ class Keeper:
         if self._problems.get("edit") and time.monotonic() < self._retry_at:
             return
         try:
-            before, self._site = self._site, applying.prepared(self._directory, self._record)
+            before = self._site
+            self._site = prepared(self._directory, self._record, is_edit=True)
             digest = applying.push_config(self._site, self._site.shell(), order)
         except Exception as error:  # noqa: BLE001 - the head keeps the config that it has
             self._problems["edit"] = f"An edit has not reached the head: {describe_error(error)}"

@@ -24,6 +24,7 @@ from raytide.providers import create_cloud
 
 # A job's cluster has to go even if the machine that started it never returns.
 ABANDONED_AFTER_MINUTES = 30
+NAME_KEPT = 26  # with its suffix, that is the most that GCP takes
 
 
 class Site:
@@ -98,7 +99,7 @@ def own_file(config: ClusterConfig, record: Record) -> dict[str, Any]:
         return file
     policy = {"idle_cluster_timeout_minutes": ABANDONED_AFTER_MINUTES, **file.get("policy", {})}
     return file | {
-        "cluster_name": f"{config.name[:50].rstrip('-_.')}-{record.uid[:8]}",
+        "cluster_name": f"{config.name[:NAME_KEPT].rstrip('-_.')}-{record.uid[:8]}",
         "provider": file["provider"] | {"cache_stopped_nodes": False},
         "policy": policy,
     }

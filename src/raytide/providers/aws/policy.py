@@ -34,6 +34,7 @@ PREPARE = (
     "ec2:DescribeVolumes",
     "ec2:ImportKeyPair",
     "iam:GetInstanceProfile",
+    "sts:GetCallerIdentity",
 )
 OWN_GROUP = ("ec2:AuthorizeSecurityGroupIngress", "ec2:DeleteSecurityGroup")
 OWN_ROLE = (

@@ -18,6 +18,7 @@ from raytide.model.provider import (
     ProviderContext,
 )
 from raytide.providers.aws import instances, leftovers, preparing
+from raytide.providers.aws.account import Account
 from raytide.providers.aws.api import Api
 from raytide.providers.aws.cache import Cache
 from raytide.providers.aws.catalog import Catalog
@@ -35,12 +36,14 @@ class AwsCloud:
     def __init__(self, context: ProviderContext, clock: Callable[[], float] = time.time) -> None:
         self._context, self._clock = context, clock
         self._api = api = Api(context.settings, context.environment)
+        self._account = Account(api, Path(context.state_dir, "account"))
         self._templates, self._cache = Templates(api), Cache(api, context, clock)
         self._catalog = Catalog(api, Path(context.state_dir, "catalog"), clock)
         self._journal = Journal(Path(context.state_dir, "launches"), clock)
         self._launcher = Launcher(api, context, self._templates, self._cache, self._journal, clock)
 
     def prepare(self, file: Mapping[str, Any]) -> dict[str, Any]:
+        self._account.note()
         name = self._context.cluster_name
         return preparing.prepare(self._api, self._templates, self._catalog, name, file)
 
@@ -71,6 +74,7 @@ class AwsCloud:
         return [each.as_machine(notices.get(each.id)) for each in found]
 
     def head(self) -> Machine | None:
+        self._account.confirm()
         best = max(self._find("head"), key=lambda each: (each.is_up, each.started_at), default=None)
         return best.as_machine() if best else None
 
