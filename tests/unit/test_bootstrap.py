@@ -11,7 +11,7 @@ from raytide.bootstrap.node import Node
 from raytide.bootstrap.shell import Shell
 from raytide.errors import ClusterError
 from raytide.model.config import NodeType
-from raytide.model.recipe import Recipe, Step
+from raytide.model.recipe import INSTALL_RAY, Docker, Recipe, Step
 from tests.waiting import wait_for
 
 
@@ -91,3 +91,31 @@ def test_a_connection_that_drops_without_a_word_is_tried_again(tmp_path):
     assert Shell(("sh", "-c", once), "host").ask("echo there") == "there"
     with pytest.raises(ClusterError, match="the connection was closed"):
         Shell(("sh", "-c", "exit 255"), "host").ask("echo there")
+
+
+def program(folder, name, script):
+    (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+    (folder / name).chmod(0o755)
+    (folder / ".bashrc").write_text(f"PATH={folder}:{os.defpath}\n")
+
+
+def test_a_machine_without_ray_gets_the_heads_release_and_that_is_no_edit(node, tmp_path):
+    program(tmp_path, "pip", 'echo "$@" >>installs')
+    for release in ("2.50.1", "2.51.0"):
+        replace(node(setup=(INSTALL_RAY,)), ray_version=release).set_up("")
+    assert (tmp_path / "installs").read_text() == "install ray[default]==2.50.1\n"
+    assert node().installed_ray() == ""
+    program(tmp_path, "ray", "echo a warning; echo 'ray, version 2.50.1'")
+    assert node().installed_ray() == "2.50.1"
+
+
+def test_a_machine_with_a_container_is_initialised_after_each_boot(node, tmp_path, monkeypatch):
+    program(tmp_path, "docker", '[ "$1" != exec ] || { shift 3; exec "$@"; }')
+    monkeypatch.setattr("raytide.bootstrap.node.BOOT", str(boot := tmp_path / "boot_id"))
+    box = Docker(str(tmp_path / "docker"), "image", "box", (), False, False, False)
+    machine, counts = node(initialization=steps("echo >>runs"), docker=box), []
+    for boot_id, step in zip("aabbcc", ["set_up"] * 4 + ["restore"] * 2, strict=True):
+        boot.write_text(boot_id)
+        getattr(machine, step)("")
+        counts.append(len((tmp_path / "runs").read_text()))
+    assert counts == [1, 1, 2, 2, 3, 3]

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from importlib.metadata import version
 from pathlib import Path
 from shlex import quote
 
@@ -12,7 +13,7 @@ from raytide.bootstrap import docker, scripts, sync
 from raytide.bootstrap.shell import CommandError, Shell, at
 from raytide.errors import ClusterError
 from raytide.model.config import ClusterConfig, NodeType
-from raytide.model.recipe import Files, Recipe, Step, without_monitor
+from raytide.model.recipe import RAY_VERSION, Files, Recipe, Step, without_monitor
 from raytide.model.text import duration
 from raytide.processes import MARK
 
@@ -64,6 +65,7 @@ class Node:
     targets: tuple[str, ...] = ()  # of the files that its container mounts
     is_head: bool = False
     token: str = field(default="", repr=False)
+    ray_version: str = ""  # for a machine that has no Ray. By default, ours
     tell: Callable[[str], None] = lambda stage: None
 
     @property
@@ -96,15 +98,37 @@ class Node:
                 sync.send(self.shell, files, source, target, self.timeout_s)
 
     def set_up(self, files_digest: str, may_restart: bool = True) -> None:
+        self._forget_earlier_boots()
         self._once(self.shell, "initialised", self.recipe.initialization, files_digest)
         self._ensure_container(may_restart)
         self._once(self._inside, "setup", self.recipe.setup, files_digest)
 
     def restore(self, may_restart: bool) -> None:
         """In place of a set-up: only a container that is new gets one."""
+        if self._forget_earlier_boots():
+            self._once(self.shell, "initialised", self.recipe.initialization, "")
         self._ensure_container(may_restart)
         if self.recipe.docker and not self._inside.read(f"{self._folder}/setup"):
             self._once(self._inside, "setup", self.recipe.setup, "")
+
+    def installed_ray(self) -> str:
+        """Its release, or nothing if a login shell finds none."""
+        file = f"{self._folder}/ray-version"
+        line = f"ray --version | sed -n 's/^ray, version //p' >{quote(at(file))}"
+        self._step(self._inside, Step("asking Ray's version", f"cd; {line}"), {})
+        return self._inside.read(file)
+
+    def _forget_earlier_boots(self) -> bool:
+        """A container may need what a restart has undone, such as a mount. True if so."""
+        if not self.recipe.docker:
+            return False
+        boot, done = (quote(at(f"{self._folder}/{name}")) for name in ("boot", "initialised"))
+        script = (
+            f'[ "$(cat {BOOT})" = "$(cat {boot} 2>/dev/null)" ] || '
+            f'{{ mkdir -p "$(dirname {boot})"; rm -f {done}; cat {BOOT} >{boot}; }}\n'
+            f"echo; [ -e {done} ] || echo undone"
+        )
+        return self.shell.ask(script) == "undone"
 
     def stop_rays_own(self) -> None:
         """What `ray up` has started has no mark of ours. Its container is replaced anyway."""
@@ -163,8 +187,9 @@ class Node:
         mark = f"{self.uid}/{name}"
         # An earlier run that was cut short may still be going.
         shell.ask(f"if ! rm {quote(at(file))} 2>/dev/null; then {scripts.ending(mark)}; fi")
+        variables = {"RAY_HEAD_IP": self.head_ip, RAY_VERSION: self.ray_version or version("ray")}
         for step in steps:
-            self._step(shell, step, {"RAY_HEAD_IP": self.head_ip, MARK: mark})
+            self._step(shell, step, variables | {MARK: mark})
         shell.write(file, wanted)
 
     def _step(self, shell: Shell, step: Step, variables: Mapping[str, str]) -> None:

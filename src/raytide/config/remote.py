@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from importlib.metadata import version
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -11,7 +10,7 @@ from pydantic_core import to_jsonable_python
 from raytide.config.document import Document
 from raytide.config.fields import Section, choice, fault, matching, validate
 from raytide.config.schema import SETUP_KEYS, TYPE_SETUP_KEYS, ClusterFile, ProviderSection
-from raytide.model.recipe import Docker, Files, Login, Recipe, Remote, Step
+from raytide.model.recipe import INSTALL_RAY, Docker, Files, Login, Recipe, Remote, Step
 
 TYPES = "available_node_types"
 HEAD_START = ["ulimit -n 65536; ray start --head --port=6379 --object-manager-port=8076"]
@@ -172,9 +171,7 @@ def _recipe(
     own, role = validate(TypeSetup, document, given, [TYPES, name]), "head" if is_head else "worker"
     shared = _steps("setup_commands", setup.setup_commands)
     if setup.setup_commands is None and provider != "local":
-        pip = "PIP_BREAK_SYSTEM_PACKAGES=1 pip"  # the machine is there for nothing else
-        install = f"command -v ray || {pip} install 'ray[default]=={version('ray')}'"
-        shared = (Step("installing Ray", install),)
+        shared = (INSTALL_RAY,)
     if setup.no_restart is not None:  # `ray up` has put them in front of the others already
         shared = ()
     steps = shared + _steps(f"{role}_setup_commands", getattr(setup, f"{role}_setup_commands"))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 RAY_START = re.compile(r"\bray\s+start\b")
+RAY_VERSION = "RAYTIDE_RAY_VERSION"
 
 
 def without_monitor(script: str) -> str:
@@ -17,6 +18,13 @@ def without_monitor(script: str) -> str:
 class Step:
     name: str  # such as `setup_commands[2]`
     line: str = field(repr=False)
+
+
+# The release is in a variable, or an upgrade on the user's machine would read as an edit.
+INSTALL_RAY = Step(
+    "installing Ray",
+    f'command -v ray || PIP_BREAK_SYSTEM_PACKAGES=1 pip install "ray[default]==${RAY_VERSION}"',
+)
 
 
 @dataclass(frozen=True, slots=True)

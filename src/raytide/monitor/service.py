@@ -21,8 +21,9 @@ from raytide import processes
 from raytide.errors import RaytideError
 from raytide.files import last_words, write_private
 from raytide.local.home import LOOPBACK
-from raytide.local.remote.head_files import CONFIG, HEAD, NEW_HEAD, NEXT_CONFIG, Beat, Head
+from raytide.local.remote.head_files import CONFIG, HEAD, NEW_HEAD, NEXT_CONFIG, RELEASE, Beat, Head
 from raytide.local.supervisor import CONTROLLER, SUPERVISOR, TICK_S, Ward, Watchdog
+from raytide.model.recipe import RAY_VERSION
 from raytide.monitor.records import MonitorDir
 from raytide.store.sqlite import Cursor, SqliteStore
 
@@ -117,6 +118,8 @@ class Service:
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(self.path / "token")}
         os.environ.pop("RAY_AUTH_TOKEN", None)
         os.environ.update(token if self.head.has_token else {"RAY_AUTH_MODE": "disabled"})
+        with contextlib.suppress(FileNotFoundError):
+            os.environ[RAY_VERSION] = (self.path / RELEASE).read_text()
         address, beat = f"{LOOPBACK}:{self.head.port}", self._pid_file(CONTROLLER)
         OwnMonitor(address, self.path / CONFIG, beat).run()
 

@@ -19,6 +19,7 @@ from raytide.model import provider as tags
 from raytide.model.cloud import Cloud
 from raytide.model.config import ClusterConfig
 from raytide.model.provider import LaunchRequest, LaunchResult, Machine, ProviderContext
+from raytide.model.recipe import RAY_VERSION
 from raytide.providers.hosts import Hosts
 
 AT_ONCE, LOGS_KEPT, MAX_DROPS = 64, 200, 3
@@ -166,6 +167,7 @@ class Bootstrapped:
             timeout_s=self._timeout_s,
             targets=tuple(self._mounts()),
             token=self._token,
+            ray_version=context.environment.get(RAY_VERSION, ""),
             tell=lambda stage: setattr(work, "stage", stage),
         )
 

@@ -16,11 +16,20 @@ from raytide.config.facts import completed
 from raytide.errors import ClusterError
 from raytide.files import write_private
 from raytide.local.remote import install, notes
-from raytide.local.remote.head_files import HEAD, KEY, NEW_HEAD, NEXT_CONFIG, Head, head_node
+from raytide.local.remote.head_files import (
+    HEAD,
+    KEY,
+    NEW_HEAD,
+    NEXT_CONFIG,
+    RELEASE,
+    Head,
+    head_node,
+)
 from raytide.local.remote.notes import Order, Restart
 from raytide.local.remote.site import Site
 from raytide.model import provider as tags
 from raytide.model.provider import LaunchRequest, Machine, Outcome
+from raytide.model.recipe import INSTALL_RAY
 from raytide.providers.hosts import Hosts
 
 HEAD_WITHIN_S, POLL_S = 600.0, 1.0
@@ -54,6 +63,8 @@ def apply(site: Site, order: Order, log: Path) -> str:
         else:
             node.set_up(sync.digest(files, mounts, Shell()), may_restart=restarts)
         install.install(shell, site.uid, site.config)
+        if INSTALL_RAY in node.recipe.setup:
+            shell.write(f"{home_of(site.uid)}/{RELEASE}", node.installed_ray())
         if is_rays:
             node.stop_rays_own()
             if isinstance(site.cloud, Hosts):

@@ -14,6 +14,7 @@ from raytide.raylink.access import host_and_port
 
 CONFIG, HEAD, KEY = "cluster.yaml", "head.json", "ssh-key"
 NEW_HEAD = "new-head"  # it is there until any workers of an earlier head have been ended
+RELEASE = "ray-version"  # of the head's Ray, which workers have to match
 NEXT_CONFIG = "next.yaml"  # the controller that is started next takes it
 
 

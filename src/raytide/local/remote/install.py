@@ -22,6 +22,7 @@ if [ ! -e {env}/whole ]; then
         if [ -z "$python" ] || "$python" -c {check} 2>/dev/null; then break; fi
     done
     if [ -n "$python" ]; then "$python" -m venv {env}; else
+        python3 -m pip --version >/dev/null 2>&1 || {{ echo {no_pip}; exit 1; }}
         python3 -m pip install --quiet --upgrade --target .raytide/uv uv
         .raytide/uv/bin/uv venv --quiet --seed --python 3.11 {env}
     fi
@@ -29,7 +30,12 @@ if [ ! -e {env}/whole ]; then
     touch {env}/whole
 fi
 ln -sfn "$HOME"/{env} {home}/env"""
-USERS_PATH = "import os, sys; print(os.pathsep.join(p for p in sys.path if 'packages' in p))"
+NO_PIP = "the head's Python has neither venv nor pip. Add python3-pip in initialization_commands."
+# All but the standard library, which may be another release's.
+USERS_PATH = (
+    "import os, sys; own = os.path.join(sys.base_prefix, 'lib'); "
+    "print(os.pathsep.join(p for p in sys.path if 'packages' in p or not p.startswith(own)))"
+)
 
 
 def requirements(config: ClusterConfig) -> list[str]:
@@ -52,7 +58,11 @@ def install(shell: Shell, uid: str, config: ClusterConfig) -> None:
     package, files = Path(__file__).parents[2], Files(excludes=("__pycache__",))
     sync.send(shell, files, package, f"{home_of(uid)}/code/raytide", TIMEOUT_S, "--delete")
     line = SCRIPT.format(
-        env=env, check=quote(ANY_PYTHON), wanted=" ".join(map(quote, wanted)), home=at(home_of(uid))
+        env=env,
+        check=quote(ANY_PYTHON),
+        no_pip=quote(NO_PIP),
+        wanted=" ".join(map(quote, wanted)),
+        home=at(home_of(uid)),
     )
     _run(shell, uid, "installing Raytide", line)
 
