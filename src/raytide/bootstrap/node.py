@@ -101,6 +101,10 @@ class Node:
         self._forget_earlier_boots()
         self._once(self.shell, "initialised", self.recipe.initialization, files_digest)
         self._ensure_container(may_restart)
+        self.run_setup(files_digest)
+
+    def run_setup(self, files_digest: str) -> None:
+        """The part that is safe beside work: initialisation may restart Docker, or the machine."""
         self._once(self._inside, "setup", self.recipe.setup, files_digest)
 
     def restore(self, may_restart: bool) -> None:
@@ -109,7 +113,7 @@ class Node:
             self._once(self.shell, "initialised", self.recipe.initialization, "")
         self._ensure_container(may_restart)
         if self.recipe.docker and not self._inside.read(f"{self._folder}/setup"):
-            self._once(self._inside, "setup", self.recipe.setup, "")
+            self.run_setup("")
 
     def installed_ray(self) -> str:
         """Its release, or nothing if a login shell finds none."""

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
+from typing import NamedTuple
 
 from raytide.bootstrap import sync
 from raytide.bootstrap.node import Node, pinned
@@ -20,10 +21,11 @@ from raytide.model.cloud import Cloud
 from raytide.model.config import ClusterConfig
 from raytide.model.provider import LaunchRequest, LaunchResult, Machine, ProviderContext
 from raytide.model.recipe import RAY_VERSION
+from raytide.model.text import plural
 from raytide.providers.hosts import Hosts
 
 AT_ONCE, LOGS_KEPT, MAX_DROPS = 64, 200, 3
-FILES_EVERY_S, MAX_PAUSE_S = 15.0, 10.0
+FILES_EVERY_S, MAX_PAUSE_S, RETRY_UPDATE_S = 15.0, 10.0, 120.0
 
 
 @dataclass(slots=True)
@@ -35,6 +37,13 @@ class Work:
     done: threading.Event = field(default_factory=threading.Event)
 
 
+class Has(NamedTuple):
+    """What a machine was last given."""
+
+    up: str  # stands for one `up`, and for the files that it names
+    files: str  # their digest
+
+
 class Bootstrapped:
     def __init__(
         self, cloud: Cloud, config: ClusterConfig, context: ProviderContext, token: str
@@ -44,16 +53,27 @@ class Bootstrapped:
         self._dir.mkdir(mode=0o700, exist_ok=True)
         self._slots, self._lock = threading.Semaphore(AT_ONCE), threading.Lock()
         self._work: dict[str, Work] = {}
-        self._finished: dict[str, str] = {}  # by machine: the digest of the files that it has
+        self._finished: dict[str, Has] = {}
+        self._troubles: dict[str, str] = {}
+        self._up = ""
         self._files, self._hashed_at, self._hashing = "", -math.inf, threading.Lock()
         self.configure(config, 900.0)
 
     def configure(self, config: ClusterConfig, timeout_s: float) -> None:
         assert config.remote
         self._config, self._remote, self._timeout_s = config, config.remote, timeout_s
-        self._hashed_at = -math.inf
+        up = repr([config.remote.file.get("metadata"), config.remote.files])
+        if (up := sha256(up.encode()).hexdigest()[:16]) != self._up:
+            self._up, self._hashed_at = up, -math.inf
         if isinstance(self.cloud, Hosts):
             self.cloud.remote, self.cloud.settings = config.remote, config.provider_settings
+
+    def trouble(self) -> str:
+        """Of workers that run, which are never given up for it."""
+        if not (troubles := self._troubles.copy()):
+            return ""
+        count, last = plural(len(troubles), "worker"), troubles.popitem()[1]
+        return f"The latest files or set-up have not reached {count}: {last}"
 
     def launch(self, request: LaunchRequest) -> Mapping[str, LaunchResult]:
         return self.cloud.launch(request)
@@ -66,6 +86,8 @@ class Bootstrapped:
         with self._lock:
             for gone in self._work.keys() - listed:
                 self._work.pop(gone).cancelled.set()
+            for gone in self._troubles.copy().keys() - listed:
+                self._troubles.pop(gone, None)
             return [self._follow(machine) for machine in machines]
 
     def terminate(self, machine_ids: Sequence[str]) -> None:
@@ -95,28 +117,35 @@ class Bootstrapped:
         if machine.stopped or not (is_ours and has_recipe and machine.address):
             return machine
         work, has = self._work.get(machine.id), self._files_on(machine.id)
-        is_behind = has is not None and self._files not in ("", has)
+        is_behind = has is not None and self._is_behind(has)
         is_free = work is None or (work.done.is_set() and not work.cancelled.is_set())
         if (work is None and has is None) or (is_behind and is_free):
             work = self._work[machine.id] = Work()
-            threading.Thread(target=self._run, args=(machine, work, is_behind), daemon=True).start()
+            threading.Thread(target=self._run, args=(machine, work, has), daemon=True).start()
         if work is None or has is not None:
             return machine
         return replace(machine, stopped=bool(work.failure), detail=work.failure or work.stage)
 
-    def _run(self, machine: Machine, work: Work, only_files: bool) -> None:
-        log = self._path(machine.id, "log")
+    def _is_behind(self, has: Has) -> bool:
+        """Work on the head may write among the files. That reaches workers only if asked for."""
+        follows = self._remote.files.continuous
+        return has.up != self._up or (follows and self._files not in ("", has.files))
+
+    def _run(self, machine: Machine, work: Work, has: Has | None) -> None:
+        log, up = self._path(machine.id, "log"), self._up
         try:
             node = work.node = self._node(machine, work, log)
-            files = self._send_files(node) if only_files else self._set_up(node, work)
+            files = self._update(node, machine, has) if has else self._set_up(node, work)
             if not work.cancelled.is_set():
-                write_private(self._path(machine.id, "done"), files.encode())
-                self._finished[machine.id] = files
+                write_private(self._path(machine.id, "done"), f"{up} {files}".encode())
+                self._finished[machine.id] = Has(up, files)
+                self._troubles.pop(machine.id, None)
         except Exception as error:  # noqa: BLE001 - whatever it is, it is this machine's failure
             cause = error if isinstance(error, RaytideError) else repr(error)
             work.failure = f"{cause} (output in {log})"
-            if only_files:  # a worker that runs is never given up for this
-                work.cancelled.wait(FILES_EVERY_S)
+            if has and not work.cancelled.is_set():
+                self._troubles[machine.id] = work.failure
+                work.cancelled.wait(FILES_EVERY_S if has.up == up else RETRY_UPDATE_S)
         finally:
             work.done.set()
 
@@ -141,6 +170,15 @@ class Bootstrapped:
                     if (drops := drops + 1) == MAX_DROPS:
                         raise
         return ""
+
+    def _update(self, node: Node, machine: Machine, has: Has) -> str:
+        """Set-up may read the files. A worker whose type was edited is being replaced anyway."""
+        is_current = machine.tags.get(tags.TAG_FINGERPRINT) == node.node_type.fingerprint
+        with self._slots:
+            files = has.files if has.files == self._digest() else self._send_files(node)
+            if has.up != self._up and is_current and self._remote.files.mounts:
+                node.run_setup(files)
+        return files
 
     def _send_files(self, node: Node) -> str:
         files = self._digest()
@@ -189,11 +227,12 @@ class Bootstrapped:
         with contextlib.suppress(ClusterError):  # the next set-up meets it, and reports it
             self._digest()
 
-    def _files_on(self, machine_id: str) -> str | None:
+    def _files_on(self, machine_id: str) -> Has | None:
         """None until it has been set up."""
         if machine_id not in self._finished and machine_id not in self._work:
             with contextlib.suppress(FileNotFoundError):
-                self._finished[machine_id] = self._path(machine_id, "done").read_text()
+                up, _, files = self._path(machine_id, "done").read_text().partition(" ")
+                self._finished[machine_id] = Has(up, files)
         return self._finished.get(machine_id)
 
     def _path(self, machine_id: str, suffix: str) -> Path:
