@@ -3,9 +3,12 @@ BIN := .venv/bin
 OLDEST_RAY := 2.46.0
 # Where the machine allows it, Ray runs on a network of its own that has only loopback.
 ISOLATE := $(shell scripts/isolated true >/dev/null 2>&1 && echo scripts/isolated)
+# Tests start thousands of commands, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: install demo test test-slow test-oldest-ray test-install test-kube test-hosts chaos lint pin chart
+.PHONY: install demo chaos lint pin chart
+.PHONY: test test-core test-ray test-slow test-oldest-ray test-install test-kube test-hosts
 
 install: .venv/installed
 
@@ -18,7 +21,13 @@ demo: install
 	$(ISOLATE) $(BIN)/raytide run examples/cluster.yaml -- python examples/bursty.py
 
 test: install
-	$(ISOLATE) $(BIN)/pytest -m "not slow"
+	@$(MAKE) --no-print-directory -j2 --keep-going --output-sync test-core test-ray
+
+test-core: install
+	$(ISOLATE) $(BIN)/pytest -m "not slow" --ignore=tests/real
+
+test-ray: install
+	$(ISOLATE) $(BIN)/pytest -m "not slow" tests/real
 
 test-slow: install
 	$(ISOLATE) $(BIN)/pytest -m slow $(SELECT)

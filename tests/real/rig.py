@@ -1,16 +1,23 @@
 """Drives real clusters the way a user does: through the command line and Ray drivers."""
 
 import contextlib
+import io
 import json
 import os
 import subprocess
 import sys
 import textwrap
+from unittest import mock
 
 import psutil
+import typer.main
 
+from raytide.cli.app import app
 from tests.support import document
 from tests.waiting import wait_for
+
+COMMANDS = typer.main.get_command(app)
+POLL_S = 0.25
 
 # Runs statements sent to it one at a time, so that a test can look at the cluster in between.
 DRIVER = """
@@ -70,20 +77,28 @@ class Rig:
         assert process.returncode == code, out + err
         return out
 
+    def read(self, *arguments):
+        """A command's JSON, with no new process: polling would take a core from what it awaits."""
+        output = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True)
+        environment = mock.patch.dict(os.environ, self.environment, clear=True)
+        with environment, contextlib.redirect_stdout(output):
+            COMMANDS.main([*arguments, "--json"], standalone_mode=False)
+        return output.buffer.getvalue().decode()
+
     def up(self, types, name="test", **settings):
         self.cli("up", self.write(types, name, **settings), "--yes")
         return Handle(self, name)
 
     def job(self):
         """The newest."""
-        return json.loads(self.cli("jobs", "list", "--json"))[0]
+        return json.loads(self.read("jobs", "list"))[0]
 
     def wait_for_job(self, *states):
         def reached():
-            jobs = json.loads(self.cli("jobs", "list", "--json"))
+            jobs = json.loads(self.read("jobs", "list"))
             return jobs and jobs[0]["state"] in states and jobs[0]
 
-        return wait_for(reached, explain=lambda: self.cli("jobs", "list"))
+        return wait_for(reached, explain=lambda: self.cli("jobs", "list"), pause_s=POLL_S)
 
     def logs(self, *options):
         return self.cli("jobs", "logs", self.job()["id"], *options)
@@ -110,14 +125,14 @@ class Rig:
 
     def assert_nothing_left(self):
         assert [process.cmdline() for process in self.processes()] == []
-        assert json.loads(self.cli("list", "--json")) == []
+        assert json.loads(self.read("list")) == []
 
     def close(self):
         for child in self._children:
             child.kill()
             child.communicate() if child.returncode is None else None
         try:
-            for cluster in json.loads(self.cli("list", "--json")):
+            for cluster in json.loads(self.read("list")):
                 self.start("down", cluster["name"]).communicate()
         finally:
             for process in self.processes():
@@ -131,19 +146,20 @@ class Handle:
         self.directory = rig.home / "clusters" / name
 
     def status(self):
-        return json.loads(self.rig.cli("status", self.name, "--json"))
+        return json.loads(self.rig.read("status", self.name))
 
     def workers(self):
         return sorted((node["type"], node["state"]) for node in self.status()["nodes"])
 
     def events(self, kind):
-        lines = self.rig.cli("events", self.name, "--json").splitlines()
+        lines = self.rig.read("events", self.name).splitlines()
         return [event for event in map(json.loads, lines) if event["kind"] == kind]
 
     def wait(self, condition):
         return wait_for(
             condition,
             explain=lambda: self.rig.cli("status", self.name) + self.rig.cli("events", self.name),
+            pause_s=POLL_S,
         )
 
     def wait_for_workers(self, *expected):

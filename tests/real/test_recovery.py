@@ -21,7 +21,6 @@ def kill_controller(cluster):
     return pid
 
 
-@pytest.mark.core_loop
 def test_kill_9_of_the_controller_at_rest_and_in_mid_launch(rig):
     switches = plugin.install(rig)
     cluster = rig.up(TYPES, provider={"type": "switched"})
