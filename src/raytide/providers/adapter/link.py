@@ -35,8 +35,10 @@ class Link:
         if self.kind == "external" and not self.settings.get("module"):
             raise UsageError("Name the class in `provider.module`, as in `package.MyProvider`.")
         with self.guard("load"):
+            from ray.autoscaler._private.cli_logger import cli_logger
             from ray.autoscaler._private.providers import _get_node_provider_cls
 
+            cli_logger.configure(verbosity=0)  # without a terminal it prints every detail
             # At INFO, vSphere's logs the whole file with its passwords.
             logging.getLogger("ray.autoscaler").setLevel(logging.WARNING)
             try:
