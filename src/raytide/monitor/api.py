@@ -19,10 +19,12 @@ from raytide.errors import ClusterError, ConfigError, UsageError
 from raytide.files import write_private
 from raytide.local.edits import Edits
 from raytide.local.home import uid_for
+from raytide.model.claims import ALIVE
 from raytide.model.config import ClusterConfig
 from raytide.model.ledger import Ledger
 from raytide.model.provider import Provider
 from raytide.model.ray import RayState
+from raytide.model.snapshot import State
 from raytide.model.status import Mode
 from raytide.model.text import plural
 from raytide.monitor.fate import share_fate
@@ -32,6 +34,7 @@ from raytide.monitor.records import MonitorDir, Record
 from raytide.monitor.sources import ConfigFunction, Configured, Mirrored, NoMachines, Source
 from raytide.monitor.variables import Variables
 from raytide.raylink.access import access_to, tls_from
+from raytide.raylink.channel import TokenRefusedError
 from raytide.raylink.gcs import GcsLink
 from raytide.store.sqlite import open_for_control
 
@@ -168,10 +171,13 @@ class Monitor:
         goes_on = old is not None and (old.head_id == ray.head_id or self._owns_head)
         with contextlib.closing(open_for_control(directory.store)) as store:
             state = store.load()
-            if old and not goes_on and state.claims and self._scales and _still_answers(old):
+            # At the same address, the head that we have just read has taken the old one's place.
+            has_moved = old is not None and not goes_on and old.ray_address != self._address
+            if old and has_moved and self._scales and _has_workers(state) and _still_answers(old):
                 raise UsageError(
                     f"The workers of {directory.name} belong to the head at {old.ray_address}, "
-                    "which is still up. Check the address, or use another cluster_name."
+                    "which is still up. Check the address, use another cluster_name, "
+                    f"or end them with `raytide down {directory.name}`."
                 )
             if not self._owns_head:
                 state = replace(state, teardown=False, teardown_reason="")
@@ -222,9 +228,15 @@ def _link_to(address: str) -> contextlib.closing[GcsLink]:
 
 
 def _still_answers(old: Record) -> bool:
-    with contextlib.suppress(ClusterError), _link_to(old.ray_address) as link:
-        return link.read().head_id == old.head_id
-    return False
+    try:
+        with _link_to(old.ray_address) as link:
+            return link.read().head_id == old.head_id
+    except ClusterError as error:
+        return isinstance(error, TokenRefusedError)  # it will not say which head it is
+
+
+def _has_workers(state: State) -> bool:
+    return any(claim.phase in ALIVE and not claim.released for claim in state.claims.values())
 
 
 def _name_for(address: str) -> str:

@@ -72,13 +72,17 @@ class HeadReplacedError(ClusterError):
     """The head at this address is no longer the one that the call was meant for."""
 
 
+class TokenRefusedError(ClusterError):
+    """A head is there, and wants another token than was sent."""
+
+
 def _translate(error: Any, access: Access) -> ClusterError:
     head = f"the head at {access.address}"
     # Older releases have another code for this, and name the cause only in a trailer.
     if "WrongClusterID" in f"{error.details()} {error.trailing_metadata()}":
         return HeadReplacedError(f"{head} has restarted")
     if error.code() is grpc.StatusCode.UNAUTHENTICATED:
-        return ClusterError(f"{head} does not accept our token")
+        return TokenRefusedError(f"{head} does not accept our token")
     if error.code() is grpc.StatusCode.UNAVAILABLE:
         return ClusterError(f"{head} is down, or its TLS settings differ from ours")
     is_elsewhere = error.code() is grpc.StatusCode.UNIMPLEMENTED
