@@ -4,10 +4,10 @@ import socket
 
 import pytest
 
-from raytide.errors import UsageError
+from raytide.errors import ConfigError, UsageError
 from raytide.monitor import api
 from raytide.raylink import channel
-from tests.unit.monitored import Head, Site, refusing_head
+from tests.unit.monitored import Head, Site, cluster_file, refusing_head
 
 OLD, NEW = "127.0.0.1:1", "127.0.0.1:2"
 
@@ -48,3 +48,16 @@ def test_a_new_head_at_the_old_address_has_replaced_the_old_one(site, monkeypatc
     site.heads[OLD] = Head("restarted")
     monkeypatch.setattr(api, "_still_answers", lambda _: pytest.fail("the old head was asked"))
     site.run(OLD, lambda: not site.cloud.machines)
+
+
+def test_the_provider_cannot_change_while_workers_are_left(site):
+    site.leave_busy_workers(OLD)
+    site.heads[OLD], moved = Head("restarted"), cluster_file(region="us-west-2")
+    with pytest.raises(ConfigError, match=r"`provider` cannot change.*`raytide down test`"):
+        site.run(OLD, lambda: True, moved)
+    assert site.directory.recall().head_id == "old"
+    assert b"us-east-1" in site.directory.config.read_bytes()
+    site.run(OLD, lambda: True, moved, dry_run=True)
+    site.down()
+    site.run(OLD, lambda: True, moved)
+    assert b"us-west-2" in site.directory.config.read_bytes()

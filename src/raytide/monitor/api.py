@@ -17,7 +17,7 @@ from raytide.control.controller import Log
 from raytide.control.passes import Pass
 from raytide.errors import ClusterError, ConfigError, UsageError
 from raytide.files import write_private
-from raytide.local.edits import Edits
+from raytide.local.edits import Edits, check_edit, saved_config
 from raytide.local.home import uid_for
 from raytide.model.claims import ALIVE
 from raytide.model.config import ClusterConfig
@@ -117,6 +117,9 @@ class Monitor:
     def _serve(self, link: GcsLink, directory: MonitorDir, config: ClusterConfig | None) -> None:
         if (ray := self._await_head(link)) is None:
             return
+        # On a head of our own, `up` has judged the edit, and fills in provider keys of its own.
+        if config and self._scales and not self._owns_head:
+            _check_provider(directory, config)
         self._begin_record(directory, ray)
         uid = uid_for(config.name if config else directory.name)
         with contextlib.ExitStack() as stack:
@@ -233,6 +236,19 @@ def _still_answers(old: Record) -> bool:
             return link.read().head_id == old.head_id
     except ClusterError as error:
         return isinstance(error, TokenRefusedError)  # it will not say which head it is
+
+
+def _check_provider(directory: MonitorDir, config: ClusterConfig) -> None:
+    """Only the saved config can find the workers that were launched under it."""
+    with contextlib.closing(open_for_control(directory.store)) as store:
+        if not (_has_workers(store.load()) and directory.config.exists()):
+            return
+    saved = saved_config(directory)
+    try:
+        check_edit(saved, config)
+    except ConfigError as error:
+        advice = f"`raytide down {directory.name}` ends the workers that the last monitor has left."
+        raise ConfigError(f"{error} {advice}") from None
 
 
 def _has_workers(state: State) -> bool:
