@@ -99,6 +99,16 @@ def test_a_lost_nodes_machine_is_left_for_the_heartbeat_timeout():
     assert plans[3].nodes[0].state == "busy"
 
 
+def test_a_teardown_waits_out_no_heartbeat_timeout_and_still_paces_its_repeats():
+    marks = {tags.TAG_KIND: "worker", tags.TAG_UID: "u", tags.TAG_NODE_TYPE: "small"}
+    lost = Claim("lost", "small", Phase.TERMINATING, UNNEEDED, 0, 0, machine_id="a", retry_at=3600)
+    failed = replace(lost, id="failed", machine_id="b", attempts=1, error="throttled")
+    state = State({"lost": lost, "failed": failed}, teardown=True)
+    listing = Listing(1.0, (Machine("a", marks), Machine("b", marks)))
+    plan = decide(Snapshot(1.0, "u", "s", CONFIG, state, listing=listing))
+    assert [claim.id for call in plan.terminations for claim in call] == ["lost"]
+
+
 def test_a_worker_whose_termination_lapsed_is_taken_back_if_it_has_joined():
     marks = {tags.TAG_KIND: "worker", tags.TAG_UID: "u", tags.TAG_NODE_TYPE: "small"}
     claim = Claim("c", "small", Phase.TERMINATING, UNNEEDED, 0, 0, machine_id="m", released=True)

@@ -108,7 +108,9 @@ def dispatch_terminations(draft: Draft, sighted: bool) -> list[tuple[Claim, ...]
     due = [
         claim
         for claim in draft.within({Phase.TERMINATING})
-        if claim.machine_id and claim.id not in busy and draft.reached(claim.retry_at)
+        if claim.machine_id and claim.id not in busy
+        # Before the first order the wait is for Ray to return, which is of no use to a teardown.
+        if (draft.teardown and not claim.attempts) or draft.reached(claim.retry_at)
         if claim.node_id or draft.teardown or read_at > claim.since
     ]
     # After a failure each machine gets a call of its own, so that one cannot hold up the rest.
