@@ -15,8 +15,14 @@ groups:
         annotations:
           summary: "Nothing is scaling {{ $labels.cluster }}, and its workers are still billed."
       - alert: RaytideLaunchesFailing
+        # A worker that never joins fails only every 15 to 20 minutes: the start timeout, and the
+        # backoff. One failure is never in both of the longer windows.
         expr: |
-          sum by (namespace, cluster, type, reason) (increase(raytide_failed_workers_total[10m])) > 0
+          sum by (namespace, cluster, type, reason) (
+            increase(raytide_failed_workers_total[10m]) > 0
+            or
+            (increase(raytide_failed_workers_total{reason="start_failed"}[25m]) > 0
+             and increase(raytide_failed_workers_total[25m] offset 25m) > 0))
         for: 15m
         labels: {severity: warning}
         annotations:
