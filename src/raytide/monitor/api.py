@@ -144,7 +144,7 @@ class Monitor:
             except BaseException:
                 if self._variables.fate_sharing and mode is Mode.SCALING:
                     wanted = setting.follow(None)
-                    ended = share_fate(wanted.config, uid, setting.provider)
+                    ended = share_fate(wanted, uid, setting.provider, directory.store, self._log)
                     self._log.warning("Fate sharing ended %s.", plural(ended, "worker"))
                 raise
 
