@@ -17,7 +17,7 @@ from raytide.monitor.fate import share_fate
 from raytide.monitor.setting import Wanted
 from raytide.store.sqlite import open_for_control
 from tests.support import config, kind
-from tests.unit.monitored import Site
+from tests.unit.monitored import Head, Site
 
 ADDRESS, LAG_S = "127.0.0.1:1", 60.0
 MARKS = {tags.TAG_KIND: "worker", tags.TAG_UID: "u", tags.TAG_NODE_TYPE: "a", tags.TAG_BATCH: "t"}
@@ -98,3 +98,25 @@ def test_either_the_listing_or_the_store_is_enough(tmp_path):
     cloud.list = fail
     cloud.share_fate(tmp_path / "db", State(claimed("m", Phase.RUNNING, written_at=0)))
     assert (cloud.shown_at, cloud.now) == ({}, 1000)
+
+
+@pytest.mark.parametrize("value", ["true", "yes", "0", "2"])
+def test_only_1_turns_it_on(site, monkeypatch, value):
+    monkeypatch.setenv("RAY_AUTOSCALER_FATESHARE_WORKERS", value)
+    site.leave_busy_workers(ADDRESS)
+    assert len(site.cloud.machines) == 2
+
+
+@pytest.mark.parametrize("last_problem", ["rival", "ray"])
+def test_a_rivals_workers_are_left_even_once_the_head_cannot_be_read(site, last_problem):
+    head = site.heads[ADDRESS] = Head("h", site.cloud)
+
+    def is_paused():
+        head.rival |= site.is_busy()
+        topics = [problem["topic"] for problem in site.directory.status()["problems"]]
+        if "rival" in topics:
+            head.error = ClusterError("down")
+        return last_problem in topics
+
+    site.run(ADDRESS, is_paused)
+    assert len(site.cloud.machines) == 2

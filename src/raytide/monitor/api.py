@@ -79,6 +79,7 @@ class Monitor:
             raise UsageError("The monitor's IP is an address or a host's name, with no port.")
         self._log: Log = logging.getLogger("raytide.monitor")
         self._last_words = ""
+        self._has_rival = False  # when Ray was last read
 
     def run(self) -> None:
         """Returns when the stop event is set, or a policy has ended the cluster's workers."""
@@ -142,7 +143,8 @@ class Monitor:
             try:
                 loop.run(self._stop, self._retries)
             except BaseException:
-                if self._variables.fate_sharing and mode is Mode.SCALING:
+                # Beside a rival, the workers are the rival's.
+                if self._variables.fate_sharing and mode is Mode.SCALING and not self._has_rival:
                     wanted = setting.follow(None)
                     ended = share_fate(wanted, uid, setting.provider, directory.store, self._log)
                     self._log.warning("Fate sharing ended %s.", plural(ended, "worker"))
@@ -196,6 +198,7 @@ class Monitor:
 
     def _after_pass(self, directory: MonitorDir, loop: Loop, done: Pass) -> None:
         if ray := done.snapshot.fresh_ray:
+            self._has_rival = ray.rival
             self._note_head(directory, ray)
         state = done.plan.state
         if state.teardown and done.snapshot.knows_all_machines and not done.plan.nodes:

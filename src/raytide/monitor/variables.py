@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from raytide.config.document import Document
 from raytide.config.fields import validate
@@ -14,6 +14,7 @@ from raytide.monitor.setting import Wanted
 
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 Several = Annotated[int, Field(ge=1)]
+OnlyOne = Annotated[bool, BeforeValidator(lambda value: value == "1")]  # to Ray, `true` is off
 
 
 class Variables(BaseModel):
@@ -30,7 +31,7 @@ class Variables(BaseModel):
     node_start_wait_s: Seconds | None = None
     conserve_gpu_nodes: bool = True
     log_resource_batch_data: bool = False
-    fate_sharing: bool = Field(False, alias="RAY_AUTOSCALER_FATESHARE_WORKERS")
+    fate_sharing: OnlyOne = Field(False, alias="RAY_AUTOSCALER_FATESHARE_WORKERS")
 
     @classmethod
     def of(cls, environment: Mapping[str, str]) -> Self:
