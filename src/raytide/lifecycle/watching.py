@@ -13,7 +13,7 @@ from raytide.model.plan import Event, EventKind, NodeView, Plan, Waiting
 from raytide.model.provider import Machine
 from raytide.model.ray import NodeStatus, RayNode, RayState
 from raytide.model.reasons import Reason, Why
-from raytide.model.resources import BYTE_RESOURCES, Amounts, describe_amount, portable
+from raytide.model.resources import BYTE_RESOURCES, Amounts, amounts, describe_amount, portable
 from raytide.model.snapshot import Listing, Reading, Snapshot, State
 from raytide.model.text import money, plural
 from raytide.planning.problem import Planner
@@ -68,7 +68,11 @@ def type_of(config: ClusterConfig, node: RayNode) -> str:
     fitting = [t for t in config.worker_types.values() if set(_countable(t.amounts)) <= set(own)]
     if best := max(fitting, key=lambda t: len(t.amounts), default=None):
         return best.name
-    return name_for(node)
+    # Hosts of one type may differ in all that the file does not declare.
+    recipes = config.remote.workers if config.remote and config.provider == "local" else {}
+    declared = {name: set(_countable(amounts(r.declared))) for name, r in recipes.items()}
+    names = [name for name in declared if declared[name] <= set(own)]
+    return max(names, key=lambda name: len(declared[name]), default=name_for(node))
 
 
 def name_for(node: RayNode) -> str:

@@ -31,6 +31,8 @@ from raytide.monitor.fate import share_fate
 from raytide.monitor.loop import Loop, is_loopback, occupied
 from raytide.monitor.machines import provider_for
 from raytide.monitor.records import MonitorDir, Record
+from raytide.monitor.setting import Setting
+from raytide.monitor.sizes import SizedByNodes
 from raytide.monitor.sources import ConfigFunction, Configured, Mirrored, NoMachines, Source
 from raytide.monitor.variables import Variables
 from raytide.raylink.access import access_to, tls_from
@@ -125,11 +127,15 @@ class Monitor:
         uid = uid_for(config.name if config else directory.name)
         with contextlib.ExitStack() as stack:
             if config and self._source:
-                setting = stack.enter_context(
+                setting: Setting = stack.enter_context(
                     self._configured(directory, config, self._source, ray)
                 )
                 mode = Mode.DRY_RUN if self._dry_run else Mode.SCALING
+                if self._dry_run and config.provider == "local":
+                    setting = SizedByNodes(setting, ray)
                 loop = Loop(directory, uid, setting, link, self._variables, mode, self._log)
+                if isinstance(setting, SizedByNodes):
+                    loop.listeners.append(setting)
             else:
                 mirror, mode = Mirrored(directory.name, ray), Mode.READ_ONLY
                 loop = Loop(directory, uid, mirror, link, self._variables, mode, self._log)
