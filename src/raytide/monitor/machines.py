@@ -1,8 +1,10 @@
 """The provider of a monitor's cluster."""
 
+import contextlib
 import os
 import tempfile
 
+from raytide.errors import ClusterError
 from raytide.files import current_directory
 from raytide.local.edits import saved_config
 from raytide.local.home import own_environment, uid_for
@@ -11,11 +13,14 @@ from raytide.model.config import ClusterConfig
 from raytide.model.ledger import Ledger
 from raytide.model.provider import Provider, ProviderContext
 from raytide.model.ray import RayState
+from raytide.model.recipe import Remote
 from raytide.monitor.loop import occupied
 from raytide.monitor.records import MonitorDir
 from raytide.providers import create_cloud, create_provider
 from raytide.providers.bootstrapped import Bootstrapped
-from raytide.raylink.access import access_to, host_and_port
+from raytide.raylink.access import Access, access_to, host_and_port, tls_from
+from raytide.raylink.channel import TokenRefusedError
+from raytide.raylink.gcs import GcsLink
 
 HEAD_ACCESS = ("RAY_AUTH_TOKEN", "RAY_USE_TLS")
 
@@ -25,11 +30,30 @@ def provider_for(
 ) -> Provider:
     if config.remote is None:
         return create_provider(config.provider, context_for(directory, config, address))
+    token = _workers_token(config.remote, address)
     # We may reach the head on loopback, and workers cannot.
     head = next(node for node in ray.nodes if node.is_head)
     address = host_and_port(head.address, int(address.rpartition(":")[2]))
-    context, token = context_for(directory, config, address), access_to("", os.environ).token
+    context = context_for(directory, config, address)
     return Bootstrapped(create_cloud(config, context), config, context, token)
+
+
+def _workers_token(remote: Remote, address: str) -> str:
+    """The token that we have may be left over from another head."""
+    token = access_to(address, os.environ).token
+    is_on = os.environ.get("RAY_AUTH_MODE", "").lower() == "token"
+    if token and is_on != remote.uses_token:  # neither is sure, so the head is asked
+        is_on = _needs_a_token(address, if_silent=remote.uses_token)
+    return token if is_on else ""
+
+
+def _needs_a_token(address: str, if_silent: bool) -> bool:
+    try:
+        with contextlib.closing(GcsLink(Access(address, tls=tls_from(os.environ)))) as link:
+            link.read()
+    except ClusterError as error:
+        return isinstance(error, TokenRefusedError) or if_silent
+    return False
 
 
 def end_workers(directory: MonitorDir) -> Ledger:
