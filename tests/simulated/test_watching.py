@@ -172,6 +172,19 @@ def test_rays_variables_override_our_defaults_only_if_set():
         Variables.of({"AUTOSCALER_METRIC_PORT": "http"})
 
 
+def test_counts_and_timeouts_may_be_inf_as_in_ray():
+    names = (
+        "MAX_LAUNCH_BATCH",
+        "MAX_CONCURRENT_LAUNCHES",
+        "HEARTBEAT_TIMEOUT_S",
+        "NODE_START_WAIT_S",
+    )
+    variables = Variables.of({f"AUTOSCALER_{name}": "inf" for name in names})
+    tuning = variables.applied_to(Wanted(CONFIG, Tuning())).tuning
+    assert min(tuning.max_launch_batch, tuning.rejoin_timeout_s, tuning.start_timeout_s) >= 1e9
+    assert tuning.max_launch_calls == Tuning().max_launch_calls
+
+
 def test_fate_sharing_spares_the_minimums_and_what_is_not_ours():
     ours = {tags.TAG_KIND: "worker", tags.TAG_UID: "u", tags.TAG_NODE_TYPE: "a"}
     machines = [

@@ -12,8 +12,11 @@ from raytide.errors import ConfigError, UsageError
 from raytide.model.policy import GpuNodes
 from raytide.monitor.setting import Wanted
 
-Seconds = Annotated[float, Field(gt=0, le=1e9)]
-Several = Annotated[int, Field(ge=1)]
+ENDLESS = 10**9
+OR_INF = BeforeValidator(lambda value: ENDLESS if value == "inf" else value)  # as Ray takes it
+Seconds = Annotated[float, Field(gt=0, le=ENDLESS)]
+Timeout = Annotated[Seconds, OR_INF]
+Several = Annotated[int, Field(ge=1), OR_INF]
 OnlyOne = Annotated[bool, BeforeValidator(lambda value: value == "1")]  # to Ray, `true` is off
 
 
@@ -22,13 +25,13 @@ class Variables(BaseModel):
         frozen=True, alias_generator=lambda name: f"AUTOSCALER_{name.upper()}"
     )
 
-    update_interval_s: Seconds | None = None
+    update_interval_s: Seconds | None = None  # not `inf`, or one reading would be trusted for ever
     metric_port: Annotated[int, Field(ge=0, le=65535)] = 44217
     max_launch_batch: Several | None = None
     max_concurrent_launches: Several | None = None
     max_num_failures: Annotated[float, Field(ge=0)] = 5  # Ray takes `inf` too
-    heartbeat_timeout_s: Seconds | None = None
-    node_start_wait_s: Seconds | None = None
+    heartbeat_timeout_s: Timeout | None = None
+    node_start_wait_s: Timeout | None = None
     conserve_gpu_nodes: bool = True
     log_resource_batch_data: bool = False
     fate_sharing: OnlyOne = Field(False, alias="RAY_AUTOSCALER_FATESHARE_WORKERS")
@@ -49,7 +52,8 @@ class Variables(BaseModel):
             "rejoin_timeout_s": self.heartbeat_timeout_s or tuning.rejoin_timeout_s,
             "start_timeout_s": self.node_start_wait_s or tuning.start_timeout_s,
         }
-        if at_once := self.max_concurrent_launches:  # it counts nodes, not calls
+        at_once = self.max_concurrent_launches  # it counts nodes, not calls
+        if at_once and at_once < ENDLESS:
             changes["max_launch_calls"] = min(tuning.max_launch_calls, -(-at_once // batch))
         if every_s := self.update_interval_s:
             changes |= {"ray_poll_s": every_s, "ray_max_age_s": tuning.ray_max_age_s + every_s}
