@@ -4,11 +4,13 @@ import contextlib
 import logging
 import socket
 import threading
+from unittest.mock import Mock
 
 import pytest
 
 import raytide
-from raytide.monitor import logs
+from raytide.control import metrics
+from raytide.monitor import logs, sidecar
 from raytide.monitor.loop import Loop, occupied
 from raytide.monitor.records import MonitorDir
 from raytide.monitor.variables import Variables
@@ -73,3 +75,17 @@ def test_the_log_is_rotated(tmp_path):
     logging.getLogger().removeHandler(handler)
     handler.close()
     assert len(list(tmp_path.glob("monitor.log*"))) == 3
+
+
+def test_a_sidecar_that_reaches_its_head_on_loopback_serves_metrics_on_the_pod(
+    tmp_path, monkeypatch
+):
+    serve, cards = Mock(return_value=(44217, Mock())), []
+    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
+    monkeypatch.setattr(metrics, "serve", serve)
+    monkeypatch.setattr(Loop, "run", lambda loop, _: cards.append(loop._link.card))
+    monkeypatch.setattr(sidecar, "_own_ip", lambda: "192.0.2.7")
+    for name in ("Api", "Login", "Sidecar", "GcsLink"):
+        monkeypatch.setattr(sidecar, name, Mock())
+    sidecar._serve(MonitorDir(tmp_path), "default", "localhost:6380")
+    assert (serve.call_args.args[3], cards[0].metrics_address) == ("0.0.0.0", "192.0.2.7:44217")

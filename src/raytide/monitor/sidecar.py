@@ -76,7 +76,9 @@ def _serve(directory: MonitorDir, namespace: str, gcs_address: str | None) -> No
         stack.callback(link.close)
         loop = Loop(directory, sidecar.uid, sidecar, link, variables)
         sidecar.wake_loop = loop.runner.wake
-        stack.enter_context(loop.serving_metrics(own_ip, address, namespace))
+        # The head is on the pod's address too, even if we reach it on loopback.
+        on_pod = host_and_port(own_ip, GCS_PORT)
+        stack.enter_context(loop.serving_metrics(own_ip, on_pod, namespace))
         log.info("Scaling %s/%s, whose head is at %s", namespace, directory.name, address)
         loop.run(sidecar.is_over)
 
