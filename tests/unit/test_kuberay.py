@@ -223,6 +223,20 @@ def test_a_stuck_deletion_and_a_rewritten_size_are_reported_but_our_own_lost_rep
     assert not any(world.courier.problems.values())
 
 
+def test_the_pod_of_a_removed_group_is_reported_and_is_spared_if_the_group_returns(world):
+    (orphan,) = world.launch("a")
+    world.settle()
+    group = world.groups.pop(0)
+    world.courier.deliver()
+    world.provider.terminate([orphan])
+    world.now += 30
+    world.courier.deliver()
+    assert "delete by hand" in world.courier.problems["deletions"]
+    world.groups.append(group)
+    world.settle()
+    assert (world.deleted, [machine.spared for machine in world.provider.list()]) == ([], [True])
+
+
 def test_the_ledger_rides_along_and_is_written_by_itself_only_for_a_budget(world):
     world.courier.orders = orders = Orders(may_scale=True, ledger=lambda: str(world.now))
     world.courier.deliver()

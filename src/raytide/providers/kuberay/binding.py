@@ -33,7 +33,9 @@ def observed(book: Book, resource: Resource, pods: Mapping[str, Pod], now: float
             for slot in (slot for slot in replica if not slot.is_doomed):
                 slots[slot.id] = replace(slot, doomed_at=now, evicted=True)
     for replica in replicas_of(slots.values()):
-        if is_condemned(replica) and _has_lapsed(replica, pods, named, now):
+        # No order can be sent for a group that is gone, so its doom stands, and is reported.
+        has_group = replica[0].group in resource.groups or replica[0].group in resource.left_alone
+        if has_group and is_condemned(replica) and _has_lapsed(replica, pods, named, now):
             slots |= {s.id: replace(s, doomed_at=None, evicted=False, spared=True) for s in replica}
     return with_slots(replace(book, lost_at=lost_at), slots.values())
 
