@@ -13,6 +13,7 @@ from raytide.model.claims import Batch, Claim, Phase
 from raytide.model.provider import LaunchRequest, Machine
 from raytide.model.snapshot import State
 from raytide.model.tuning import Tuning
+from raytide.monitor import fate
 from raytide.monitor.fate import share_fate
 from raytide.monitor.setting import Wanted
 from raytide.store.sqlite import open_for_control
@@ -120,3 +121,17 @@ def test_a_rivals_workers_are_left_even_once_the_head_cannot_be_read(site, last_
 
     site.run(ADDRESS, is_paused)
     assert len(site.cloud.machines) == 2
+
+
+def test_a_store_that_could_not_be_read_is_not_overwritten(tmp_path, monkeypatch):
+    state, failures = State(claimed("m", Phase.RUNNING)), [ClusterError("locked")]
+
+    def open_late(path):
+        if failures:
+            raise failures.pop()
+        return open_for_control(path)
+
+    monkeypatch.setattr(fate, "open_for_control", open_late)
+    assert LateCloud(m=0).share_fate(tmp_path / "db", state) == 1
+    with contextlib.closing(open_for_control(tmp_path / "db")) as store:
+        assert store.load() == state

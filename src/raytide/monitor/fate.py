@@ -18,6 +18,7 @@ from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.machines import is_ours, match_machines
 from raytide.model.claims import ALIVE, Phase
 from raytide.model.config import ClusterConfig
+from raytide.model.plan import Event
 from raytide.model.provider import TAG_KIND, TAG_NODE_TYPE, TAG_UID, Machine, Provider
 from raytide.model.reasons import Reason, Why
 from raytide.model.snapshot import Listing, Snapshot, State
@@ -51,7 +52,8 @@ def share_fate(
     sleep: Callable[[float], None] = time.sleep,
 ) -> int:
     """Returns how many workers it ended."""
-    state, began_at, lag_s = _load(store), clock(), wanted.tuning.listing_lag_s
+    stored, began_at, lag_s = _load(store), clock(), wanted.tuning.listing_lag_s
+    state = stored or State()
     # A call that is still under way has its machines yet to make, however prompt the listing.
     launched_by = began_at + max(lag_s, POLL_S)
     seen: dict[str, Machine] = {}  # in the order of first sight, so that the same ones are kept
@@ -71,7 +73,9 @@ def share_fate(
             provider.terminate(due)
         ordered.update(doomed)
         settled.update(set(doomed) - hidden)
-        state = _release(draft, settled, store)
+        state = _release(draft, settled)
+        if stored:  # or what could not be read would be overwritten
+            _save(store, state, list(draft.events()))
         unbound = any(c.batch in state.batches and not c.machine_id for c in draft.within(ALIVE))
         until = max([launched_by if unbound else now, *(shown_by[name] for name in hidden)])
         if until <= now:
@@ -80,13 +84,13 @@ def share_fate(
         sleep(min(POLL_S, until - now))
 
 
-def _load(store: Path) -> State:
+def _load(store: Path) -> State | None:
     with (
         contextlib.suppress(ClusterError, OSError),
         contextlib.closing(open_for_control(store)) as opened,
     ):
         return opened.load()
-    return State()
+    return None
 
 
 def _list(provider: Provider, log: Log) -> tuple[Machine, ...]:
@@ -110,7 +114,7 @@ def _with_claimed(draft: Draft, seen: dict[str, Machine]) -> list[Machine]:
     return list(machines.values())
 
 
-def _release(draft: Draft, ended: Set[str], store: Path) -> State:
+def _release(draft: Draft, ended: Set[str]) -> State:
     """Stop their bill. The next controller proves that they are gone."""
     for claim in draft.within(ALIVE):
         if claim.machine_id in ended and not claim.released:
@@ -118,13 +122,15 @@ def _release(draft: Draft, ended: Set[str], store: Path) -> State:
             draft.update(claim, released=True, attempts=1, written_at=draft.now)
         elif claim.phase is Phase.QUEUED:
             draft.retire(claim, SHARED)
-    gone = {c.id for c in draft.claims.values() if c.released or c.phase is Phase.ENDED}
-    state = replace(draft.snapshot.state, claims=draft.claims, ledger=bill(draft))
+    return replace(draft.snapshot.state, claims=draft.claims, ledger=bill(draft))
+
+
+def _save(store: Path, state: State, events: list[Event]) -> None:
+    gone = {c.id for c in state.claims.values() if c.released or c.phase is Phase.ENDED}
     with (
         contextlib.suppress(ClusterError, OSError),
         contextlib.closing(open_for_control(store)) as opened,
     ):
-        opened.commit(state, list(draft.events()))
+        opened.commit(state, events)
         status, _ = opened.report()
         opened.publish(replace(status, nodes=tuple(n for n in status.nodes if n.id not in gone)))
-    return state
