@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import grpc
 
@@ -109,6 +110,7 @@ class Site:
         monkeypatch.setattr(ending, "POLL_S", 0.01)
         for module in (sources, ending):
             monkeypatch.setattr(module, "tuning_for", lambda *_: TUNING)
+        monkeypatch.setattr(sources, "WATCHING", replace(TUNING, settle_s=0.0))
         self.directory = MonitorDir.named("test")
 
     def run(self, address, until, file=None, **options):
