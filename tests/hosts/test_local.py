@@ -94,13 +94,20 @@ def test_a_cluster_lives_from_up_to_down(rig, network, hosts):
     wait_for(lambda: flaky.raylets() and sound.raylets())
     head.processes("raytide.monitor.service controller")[0].kill()
     cluster.wait_for_workers(*[("local.cluster.node", "idle")] * 2)
-    assert sound.text(f"{ODD}/kept") == "edited"
+    assert (sound.text(f"{ODD}/kept"), sound.text("setups")) == ("edited", "ran\n" * 2)
     setups, raylets = head.text("setups"), sound.raylets()
     rig.cli("up", file, "--min-workers=2")
     assert (head.text("setups"), sound.raylets(), gcs.is_running()) == (setups, raylets, True)
 
+    # Workers that run get new files and their set-up, and stay even if that fails.
+    (source / "kept").write_text("edited again")
+    (sound.home / "fails").touch()
+    rig.cli("up", file, "--min-workers=2")
+    cluster.wait(lambda: "have not reached 1 worker: setup_commands[1]" in str(cluster.status()))
+    assert (sound.text(f"{ODD}/kept"), sound.text("setups")) == ("edited again", "ran\n" * 3)
+
     flaky.plug(False)
-    cluster.wait(lambda: "SSH to " + flaky.ip in rig.cli("status", "lab"))
+    cluster.wait(lambda: "SSH to " + flaky.ip in str(cluster.status()))
     assert sound.raylets() == raylets
     flaky.plug(True)
     assert "is down" in (said := rig.cli("down", "lab"))

@@ -94,6 +94,13 @@ class Configured:
             is_due = time.monotonic() > self._ask_again_at
             if before != (edits.config.content, edits.error) or is_due:
                 self._wanted, self._ask_again_at = self._now_wanted()
+            if isinstance(self.provider, Bootstrapped):
+                self._report("set-up", self.provider.trouble())
+
+    def _report(self, topic: str, text: str) -> None:
+        if text != self._wanted.problems.get(topic, ""):
+            problems = {**self._wanted.problems, topic: text}
+            self._wanted = replace(self._wanted, problems={k: v for k, v in problems.items() if v})
 
     def _now_wanted(self) -> tuple[Wanted, float]:
         """With when sizes and prices are to be looked up again."""
