@@ -93,7 +93,7 @@ def test_what_a_launch_template_has_is_left_alone(aws):
     }
     head, _ = configs(aws.cloud().prepare(given))
     assert head == {"LaunchTemplate": {"LaunchTemplateName": "base", "Version": "1"}}
-    assert all(":Describe" in action for action, _ in aws.weather.calls)
+    assert all(re.search(":Describe|:Get", action) for action, _ in aws.weather.calls)
     assert aws.cloud().facts(NodeType("a", (), node_config=head)).resources["CPU"] == 4
 
 
@@ -227,7 +227,7 @@ def test_spot_costs_what_the_dearest_of_its_zones_asks_now(aws):
 
 @pytest.mark.parametrize(
     ("name", "laptop_only"),
-    [("user", ()), ("head", ("keys", "leftovers", "network", "role"))],
+    [("user", ()), ("head", ("account", "keys", "leftovers", "network", "role"))],
 )
 def test_the_shipped_policy_covers_every_action_in_the_code(name, laptop_only):
     text = (ROOT / f"deploy/aws/{name}-policy.json").read_text()
@@ -236,7 +236,7 @@ def test_the_shipped_policy_covers_every_action_in_the_code(name, laptop_only):
         action
         for path in Path(policy.__file__).parent.glob("*.py")
         if path.stem not in ("policy", *laptop_only)
-        for action in re.findall(r'"((?:ec2|iam|ssm|pricing):\w+)"', path.read_text())
+        for action in re.findall(r'"((?:ec2|iam|ssm|sts|pricing):\w+)"', path.read_text())
     }
     allowed = {action for each in json.loads(text)["Statement"] for action in each["Action"]}
     assert called <= allowed

@@ -1,0 +1,61 @@
+"""The book of hosts, and the head's install. A folder and this machine's shell are the host."""
+
+import os
+
+import pytest
+
+from raytide.bootstrap.shell import Shell
+from raytide.config.load import parse_config
+from raytide.errors import ClusterError
+from raytide.local.remote import install
+from raytide.model.provider import TAG_UID, LaunchRequest, ProviderContext
+from raytide.providers import hosts
+
+FILE = b"{cluster_name: lab, provider: {type: local, head_ip: 127.0.0.1, worker_ips: [127.0.0.2]}}"
+
+
+@pytest.fixture
+def config(tmp_path):
+    return parse_config(FILE, tmp_path / "lab.yaml")
+
+
+@pytest.fixture
+def shell(tmp_path):
+    return Shell(environment={"PATH": os.defpath, "HOME": str(tmp_path)}, log=tmp_path / "log")
+
+
+@pytest.fixture
+def in_use(tmp_path, config, shell, monkeypatch):
+    monkeypatch.setattr(hosts, "RAY_RUNS", "[ -e raylet ]")
+    monkeypatch.setattr(hosts.Hosts, "_shell", lambda *_: shell)
+    uid, settings = os.urandom(6).hex(), config.provider_settings
+    context = ProviderContext("lab", uid, settings, "", {}, str(tmp_path), "", "")
+    cloud, (kind,) = hosts.Hosts(context, config.remote), config.worker_types.values()
+    cloud.launch(LaunchRequest("token", kind, ("claim",), {TAG_UID: uid}))
+    return cloud
+
+
+def test_a_host_that_is_taken_off_the_list_stays_but_is_given_notice(in_use):
+    assert [(machine.id, machine.preempt_at) for machine in in_use.list()] == [("claim", None)]
+    in_use.settings = {**in_use.settings, "worker_ips": []}
+    (machine,) = in_use.list()
+    assert machine.preempt_at is not None
+
+
+def test_a_raylet_that_we_cannot_end_is_reported_and_its_host_stays_marked(in_use, tmp_path):
+    (tmp_path / "raylet").touch()
+    in_use.terminate(["claim"])
+    (left,) = in_use.clean_up()
+    assert "may still run on 127.0.0.2, since it has a raylet that we cannot end" in left
+    assert (tmp_path / ".raytide/hosts/127.0.0.2").exists()
+
+
+def test_a_head_with_neither_venv_nor_pip_is_told_what_to_install(
+    config, shell, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(install.sync, "send", lambda *_: None)
+    (tmp_path / "python3").symlink_to("/bin/false")
+    pythons = "".join(f"python3.{minor}() {{ false; }}; " for minor in (11, 12, 13))
+    (tmp_path / ".bashrc").write_text(f"{pythons}PATH={tmp_path}:$PATH\n")
+    with pytest.raises(ClusterError, match="Add python3-pip in initialization_commands"):
+        install.install(shell, "uid", config)
