@@ -12,6 +12,8 @@ from raytide.model.provider import Machine, ProviderContext
 from raytide.providers import bootstrapped
 from tests.waiting import wait_for
 
+pytestmark = pytest.mark.slow  # rsync lists the files
+
 
 class Head:
     """With one worker. It is the cloud too."""

@@ -157,6 +157,7 @@ def test_options_take_the_place_of_the_files_values():
         overridden(load(AWS, **two), {"min_workers": 1})
 
 
+@pytest.mark.slow  # `up` looks for ssh and rsync first
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
