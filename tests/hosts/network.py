@@ -82,6 +82,8 @@ class Host:
         if self._process:
             self._init.kill()
             self._process, _ = None, self._process.wait()
+            # Unsent data keeps a dead host's network alive, to answer for its successor.
+            subprocess.run(["ip", "link", "delete", self._link], capture_output=True)
 
     def ip_command(self, *arguments):
         run("nsenter", "-t", self._init.pid, "-n", "ip", *arguments)
