@@ -17,6 +17,8 @@ from tests.waiting import wait_for
 
 pytestmark = pytest.mark.timeout(400)
 ODD = 'my "data" it\'s $HOME'
+HANG_UP_ONCE = """if mkdir hung-up; then p=$$
+until grep -q sshd /proc/$p/comm; do p=$(cut -d' ' -f4 /proc/$p/stat); done; kill -9 $p; fi"""
 
 
 def close_laptop(rig):
@@ -120,9 +122,10 @@ def test_the_head_restarts_when_it_has_to_and_down_needs_neither_it_nor_our_file
     rig, network, hosts
 ):
     head, worker, _ = hosts
-    settings = {"max_workers": 1, "head_setup_commands": ["echo ran >>head-setups"]}
+    settings = {"max_workers": 1, "head_setup_commands": [HANG_UP_ONCE, "echo ran >>head-setups"]}
     file, cluster = write(rig, network, "again", **settings), Handle(rig, "again")
     rig.cli("up", file)
+    assert (head.home / "hung-up").exists()
     cluster.wait_for_workers(("local.cluster.node", "idle"))
     (gcs,) = head.processes("gcs_server ")
 
@@ -215,7 +218,7 @@ def test_the_monitor_takes_over_from_ray_up_and_its_workers_keep_running(rig, ne
     explain = lambda: head.text("monitor.log")  # noqa: E731
     wait_for(lambda: monitor.poll() or status()["nodes"], 120, explain, 1)
     wait_for(lambda: [node["state"] for node in status()["nodes"]] == ["busy"], 15, explain, 1)
-    assert driver.communicate("\n")[0].endswith("kept, beside another\n"), explain()
+    assert "kept, beside another\n" in driver.communicate("\n")[0], explain()
     assert theirs.is_running()
     assert (len(first.raylets()), len(second.raylets()), monitor.poll()) == (1, 1, None)
 

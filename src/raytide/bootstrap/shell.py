@@ -19,6 +19,7 @@ from raytide.model.recipe import Login
 
 QUICK_S = 45.0
 SSH_FAILED, SILENT_DROPS = 255, 2
+MAX_DROPS = 3  # in one machine's set-up, which may restart it or its sshd
 OPTIONS = {
     "BatchMode": "yes",
     "ConnectTimeout": "10",

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from raytide.bootstrap import sync
 from raytide.bootstrap.node import Node, pinned
-from raytide.bootstrap.shell import Shell, UnreachableError
+from raytide.bootstrap.shell import MAX_DROPS, Shell, UnreachableError
 from raytide.errors import ClusterError, RaytideError
 from raytide.files import write_private
 from raytide.model import provider as tags
@@ -24,7 +24,7 @@ from raytide.model.recipe import RAY_VERSION
 from raytide.model.text import plural
 from raytide.providers.hosts import Hosts
 
-AT_ONCE, LOGS_KEPT, MAX_DROPS = 64, 200, 3
+AT_ONCE, LOGS_KEPT = 64, 200
 FILES_EVERY_S, MAX_PAUSE_S, RETRY_UPDATE_S = 15.0, 10.0, 120.0
 
 
@@ -166,7 +166,7 @@ class Bootstrapped:
                     node.set_up(files)
                     node.start()
                     return files
-                except UnreachableError:  # a command may restart the machine, or its sshd
+                except UnreachableError:
                     if (drops := drops + 1) == MAX_DROPS:
                         raise
         return ""
