@@ -11,6 +11,7 @@ import pytest
 from tests.aws.moto_server import REGION, client, environment, moto_server, reset
 from tests.hosts.files import HEAD_START, TASK, WORKER_START
 from tests.hosts.network import GATEWAY, run
+from tests.real.output import without_false_alarms
 from tests.real.rig import Handle
 from tests.waiting import wait_for
 
@@ -116,7 +117,7 @@ def test_a_job_runs_in_containers_on_a_fresh_cluster_and_says_what_is_left(rig, 
     tags = [{"ResourceType": "volume", "Tags": head["Tags"]}]
     disk = region.ec2.create_volume(AvailabilityZone=f"{REGION}a", Size=9, TagSpecifications=tags)
     output, said = job.communicate()
-    assert (job.returncode, output[-8:]) == (0, "mounted\n"), said
+    assert (job.returncode, without_false_alarms(output)[-8:]) == (0, "mounted\n"), said
     assert f"delete-volume --volume-id {disk['VolumeId']}" in said
     assert not region.instances("pending", "running", "stopped")
     groups = region.ec2.describe_security_groups()["SecurityGroups"]

@@ -12,6 +12,7 @@ from tests import contract
 from tests.kube import stand_in
 from tests.kube.space import Space
 from tests.manifests import template
+from tests.real.output import next_line
 from tests.real.rig import Rig
 from tests.support import config, kind
 from tests.waiting import wait_for
@@ -40,7 +41,7 @@ def test_a_job_runs_on_pods_and_leaves_nothing(tmp_path):
     )
     try:
         run = rig.start("run", file, "--", "sh", "-c", 'python -c "$0"; sleep 600', SCRIPT)
-        assert run.stdout.readline() == "test-small $$ $(HOME)\n", run.stderr.read()
+        assert next_line(run.stdout) == "test-small $$ $(HOME)\n", run.stderr.read()
         assert rig.cli("exec", "test", "--", "hostname").startswith("test-head-")
         assert json.loads(rig.cli("status", "test", "--json"))["bill"][1]["type"] == "small"
         run.terminate()

@@ -11,6 +11,7 @@ from raytide.kube import lease, names
 from tests import manifests
 from tests.kube.space import Space, install, raytide, run
 from tests.manifests import IMAGE, SAMPLES, cluster, group, template
+from tests.real.output import next_line, without_false_alarms
 from tests.support import ROOT
 
 OPERATOR_IMAGE = os.environ.get("RAYTIDE_TEST_OPERATOR_IMAGE", IMAGE)
@@ -45,6 +46,10 @@ def space(home):
     assert "forbidden" not in log
 
 
+def the_rest(work):
+    return without_false_alarms(work.communicate("\n")[0])
+
+
 def leader(home):
     return home.get(names.LEASE, lease.NAME)["spec"]["holderIdentity"].partition("_")[0]
 
@@ -58,7 +63,7 @@ def test_a_cluster_scales_for_real_work_that_outlives_the_leader(space, home):
     ray = space.add(cluster("real", *groups, settings=settings))
     ray.wait_until_ready(0)
     head, work = ray.head, ray.python(WORK)
-    assert work.stdout.readline() == "holding\n"
+    assert next_line(work.stdout) == "holding\n"
     (worker,) = ray.pods(group="good").values()
     assert worker["spec"]["restartPolicy"] == "Never"
     assert "restartPolicy" in ray.condition("FieldsHonoured")["message"]
@@ -71,7 +76,7 @@ def test_a_cluster_scales_for_real_work_that_outlives_the_leader(space, home):
     ray.wait(lambda: [node["state"] for node in ray.seen()["nodes"]] == ["busy"])
     assert worker["metadata"]["name"] in ray.cli("why")
     assert "for 1 × {CPU: 1}" in ray.cli("events")
-    assert work.communicate("\n")[0] == "kept\n"
+    assert the_rest(work) == "kept\n"
     ray.wait_until_ready(0)
     assert (ray.head, ray.body["metadata"]["generation"]) == (head, 1)
     assert "real   ready" in space.kubectl("get", "rayclusters.ray.io")
@@ -86,9 +91,9 @@ def test_a_legacy_cluster_scales_for_real_work(space):
     ray = space.add(manifests.legacy("old"))
     ray.wait_until_ready(0)
     work = ray.python(WORK.replace("num_cpus=1", "resources={'X': 1}"))
-    assert work.stdout.readline() == "holding\n"
+    assert next_line(work.stdout) == "holding\n"
     ray.wait_until_ready(1)
-    assert work.communicate("\n")[0] == "kept\n"
+    assert the_rest(work) == "kept\n"
     ray.wait_until_ready(0)
     assert space.get(names.SERVICE, "old-ray-head")
     ray.delete()
@@ -154,7 +159,7 @@ def sample(space, name):
 def test_samples_run(space, name, workers):
     ray = sample(space, name)
     ray.wait_until_ready(workers)
-    assert ray.python(WORK).communicate("\n")[0].endswith("holding\nkept\n")
+    assert the_rest(ray.python(WORK)).endswith("holding\nkept\n")
 
 
 def test_a_job_succeeds_on_a_cluster_that_it_selects_and_leaves_it(space):

@@ -13,6 +13,7 @@ import psutil
 import typer.main
 
 from raytide.cli.app import app
+from tests.real.output import without_false_alarms
 from tests.support import document
 from tests.waiting import wait_for
 
@@ -75,7 +76,7 @@ class Rig:
         process = self.start(*arguments)
         out, err = process.communicate()
         assert process.returncode == code, out + err
-        return out
+        return without_false_alarms(out)
 
     def read(self, *arguments):
         """A command's JSON, with no new process: polling would take a core from what it awaits."""

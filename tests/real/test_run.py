@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from tests.real.output import next_line, without_false_alarms
 from tests.support import kind
 from tests.waiting import wait_for
 
@@ -54,7 +55,7 @@ def test_a_job_keeps_its_arguments_directory_output_and_exit_code(rig):
     run = rig.start("run", rig.write(TYPES), "--", "python", "job.py", *arguments, text=False)
     out, err = run.communicate()
     assert run.returncode == 7, err
-    assert out == f"42 {arguments}\n".encode() + b"\xff no newline"
+    assert without_false_alarms(out.decode("latin-1")) == f"42 {arguments}\n\xff no newline"
     assert b"launch     one-" in err
     assert b"1 attempt" in err
     assert b"peak 2 nodes" in err
@@ -68,7 +69,7 @@ def test_a_job_keeps_its_arguments_directory_output_and_exit_code(rig):
 )
 def test_a_signal_takes_the_cluster_down(rig, number):
     run = rig.start("run", rig.write(TYPES), "--", "python", "-c", HOLD_A_WORKER)
-    assert run.stdout.readline() == "holding\n"
+    assert next_line(run.stdout) == "holding\n"
     run.send_signal(number)
     _, err = run.communicate()
     assert run.returncode == 128 + number

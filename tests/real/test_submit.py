@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
+from tests.real.output import without_false_alarms
 from tests.real.relay import Relay
 from tests.support import kind
 from tests.waiting import wait_for
@@ -88,7 +89,7 @@ def test_a_job_gets_its_files_arguments_and_variables_unchanged(rig, address):
     out, err = run.communicate()
     assert run.returncode == 0, out + err
     seen = (hashlib.md5(SECRET.encode()).hexdigest(), "from file", "quick", ["input.txt"])
-    assert out == f"{seen} {arguments}\n"
+    assert without_false_alarms(out) == f"{seen} {arguments}\n"
     assert_nowhere(rig, "hunter2", err)
 
 

@@ -100,13 +100,14 @@ class GcsLink:
 
     def report(self, report: RayReport) -> None:
         self._report, self._next_status = report, 0.0
+        # This goes first: a call on the heels of the state can make Ray warn of infeasible tasks.
+        config = encode.cluster_config(report)
+        self._channel.autoscaler("ReportClusterConfig", report.head_id, cluster_config=config)
         # An equal version overwrites. Never raising it leaves a rival's reports visible.
         state = encode.autoscaling_state(
             report, self._presence.report_version if self._presence else 0
         )
         self._channel.autoscaler("ReportAutoscalingState", report.head_id, autoscaling_state=state)
-        config = encode.cluster_config(report)
-        self._channel.autoscaler("ReportClusterConfig", report.head_id, cluster_config=config)
 
     def tell(self, lines: Sequence[str]) -> None:
         """For the drivers. It does not block: they go with the next reading."""
