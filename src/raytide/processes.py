@@ -119,9 +119,11 @@ def end_nodes(leaders: Iterable[ProcessId], marked: Callable[[str], bool]) -> No
 
     def members() -> list[psutil.Process]:
         children: dict[int, list[psutil.Process]] = {}
+        born: dict[int, float] = {}
         for pid in psutil.pids():
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(pid)
+                born[pid] = process.create_time()
                 children.setdefault(process.ppid(), []).append(process)
                 if marked(process.environ().get(MARK, "")):
                     known.add(process)
@@ -129,7 +131,9 @@ def end_nodes(leaders: Iterable[ProcessId], marked: Callable[[str], bool]) -> No
         for process in found:  # grows as it goes
             found.extend(children.pop(process.pid, ()))
         known.update(found)
-        return [p for p in set(found) if p.pid != os.getpid() and not _has_ended(p)]
+        living = (p for p in set(found) if p.pid != os.getpid() and not _has_ended(p))
+        # Parents first, or a shell would take its child's end for a cue to run its next command.
+        return sorted(living, key=lambda p: (born.get(p.pid, 0.0), p.pid))
 
     _kill_until_gone(members)
 

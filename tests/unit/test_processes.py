@@ -63,6 +63,14 @@ def test_a_node_ends_with_its_orphans_and_without_its_neighbours(start, tmp_path
     assert neighbour.find()
 
 
+def test_no_shell_of_an_ended_node_gets_to_its_next_command(start, tmp_path):
+    script = "sh -c ': >began.$$; exec sleep 100'; : >went-on"
+    node = start(f"for _ in $(seq 100); do ({script}) & done; wait")
+    wait_for(lambda: len(list(tmp_path.glob("began.*"))) == 100)
+    processes.end_nodes([node], lambda _: False)
+    assert not (tmp_path / "went-on").exists()
+
+
 def test_a_process_that_keeps_dying_is_restarted_ever_more_slowly(tmp_path):
     starts, now = [], 0.0
     ward = Ward(tmp_path / "never.pid", lambda: starts.append(now), first_delay_s=0.0)
