@@ -10,7 +10,7 @@ from typing import Any
 
 from raytide.bootstrap import docker, sync
 from raytide.bootstrap.node import home_of
-from raytide.bootstrap.shell import MAX_DROPS, Shell, UnreachableError
+from raytide.bootstrap.shell import Shell, UnreachableError
 from raytide.config.document import as_content
 from raytide.config.facts import completed
 from raytide.errors import ClusterError
@@ -40,19 +40,8 @@ def apply(site: Site, order: Order, log: Path) -> str:
     """Returns the digest of the config that the head now has."""
     head = _find_head(site, order)
     shell = replace(site.shell(head), log=log)
-    drops = 0
-    while True:
-        _await_ssh(shell)
-        site.remember(head)
-        try:
-            return _apply_to(head, site, shell, order)
-        except UnreachableError as error:
-            if (drops := drops + 1) == MAX_DROPS:
-                raise
-            shell.note(f"trying again: {error}")
-
-
-def _apply_to(head: Machine, site: Site, shell: Shell, order: Order) -> str:
+    _await_ssh(shell)
+    site.remember(head)
     is_ours = install.is_installed(shell, site.uid)
     is_rays = not is_ours and tags.TAG_UID not in head.tags
     if is_rays and order.restart == Restart.NEVER:
