@@ -4,13 +4,14 @@ import contextlib
 import hashlib
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from raytide.bootstrap import docker, sync
 from raytide.bootstrap.node import home_of
-from raytide.bootstrap.shell import Shell, UnreachableError
+from raytide.bootstrap.shell import MAX_DROPS, Shell, UnreachableError
 from raytide.config.document import as_content
 from raytide.config.facts import completed
 from raytide.errors import ClusterError
@@ -54,8 +55,10 @@ def apply(site: Site, order: Order, log: Path) -> str:
     restarts = not is_ours or order.restart == Restart.ONLY
     restarts |= order.restart == Restart.IF_CHANGED and not node.has_started()
     mounts = sync.sources(files, order.working_dir, on_head=False)
-    node.send_files(files, mounts)
-    with contextlib.ExitStack() as afterwards:
+    afterwards = contextlib.ExitStack()
+
+    def set_up() -> None:
+        node.send_files(files, mounts)
         if is_ours and restarts and node.recipe.docker:
             _pause_service(site, shell, afterwards)
         if order.restart == Restart.ONLY and is_ours:
@@ -65,6 +68,9 @@ def apply(site: Site, order: Order, log: Path) -> str:
         install.install(shell, site.uid, site.config)
         if INSTALL_RAY in node.recipe.setup:
             shell.write(f"{home_of(site.uid)}/{RELEASE}", node.installed_ray())
+
+    with afterwards:
+        _despite_drops(shell, set_up)
         if is_rays:
             node.stop_rays_own()
             if isinstance(site.cloud, Hosts):
@@ -156,6 +162,16 @@ def _launch_head(site: Site, token: str, deadline: float) -> None:
         is_first = False
         print(f"trying again: {detail}", flush=True)
         time.sleep(5 * POLL_S)
+
+
+def _despite_drops(shell: Shell, work: Callable[[], None]) -> None:
+    for _ in range(MAX_DROPS - 1):
+        try:
+            return work()
+        except UnreachableError as error:
+            shell.note(f"trying again: {error}")
+            _await_ssh(shell)
+    return work()
 
 
 def _await_ssh(shell: Shell) -> None:

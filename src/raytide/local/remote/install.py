@@ -11,6 +11,7 @@ from raytide.bootstrap.shell import CommandError, Shell, at
 from raytide.errors import ClusterError
 from raytide.model.config import ClusterConfig
 from raytide.model.recipe import Files
+from raytide.processes import MARK
 
 TIMEOUT_S = 1200.0
 ANY_PYTHON = "import sys, ensurepip; sys.exit(sys.version_info < (3, 11))"
@@ -64,7 +65,8 @@ def install(shell: Shell, uid: str, config: ClusterConfig) -> None:
         wanted=" ".join(map(quote, wanted)),
         home=at(home_of(uid)),
     )
-    _run(shell, uid, "installing Raytide", line)
+    shell.ask(scripts.ending(mark := f"{uid}/install"))  # an earlier one outlives its connection
+    _run(shell, uid, "installing Raytide", line, {MARK: mark})
 
 
 def calling(uid: str, role: str) -> str:
@@ -77,15 +79,16 @@ def calling(uid: str, role: str) -> str:
 def call(shell: Shell, uid: str, role: str) -> None:
     """In a login shell, which may be what gives the provider its credentials."""
     users = f"RAYTIDE_USERS_PATH=$(python3 -c {quote(USERS_PATH)} 2>/dev/null)"
-    _run(shell, uid, f"`{role}` on the head", f"{users} {calling(uid, role)}")
+    _run(shell, uid, f"`{role}` on the head", f"{users} {calling(uid, role)}", {})
 
 
 def is_installed(shell: Shell, uid: str) -> bool:
     return bool(shell.read(f"{home_of(uid)}/head.json"))
 
 
-def _run(shell: Shell, uid: str, what: str, line: str) -> None:
+def _run(shell: Shell, uid: str, what: str, line: str, variables: dict[str, str]) -> None:
+    script = scripts.step(line, variables, f"{home_of(uid)}/output", TIMEOUT_S)
     try:
-        shell.run(scripts.step(line, {}, f"{home_of(uid)}/output", TIMEOUT_S), TIMEOUT_S + 30)
+        shell.run(script, TIMEOUT_S + 30)
     except CommandError as error:
         raise ClusterError(f"{what} {error}") from None
