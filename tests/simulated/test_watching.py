@@ -136,7 +136,7 @@ def test_drivers_hear_a_summary_and_prometheus_the_counts():
     assert len(adding) < 5
     assert any(line.startswith("Warning:") and "no capacity" in line for line in told)
     assert "The cluster now has 200 CPUs, at $40.00/h." in told
-    assert told[-1].startswith(("The cluster now has 0 CPUs", "Removing"))
+    assert told[-1] == "The cluster now has 0 CPUs, at $0.00/h."
 
     tally.session = "s"
     subject = Subject("", "test", True, w.status, w.controller.state.ledger, tally)

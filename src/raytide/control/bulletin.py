@@ -24,6 +24,7 @@ class Bulletin:
         self._quiet: dict[str, float] = defaultdict(float)  # by type: until when
         self._impossible: set[str] = set()
         self._size: tuple[int, int] | None = None
+        self._told_price = 0.0
 
     def __call__(self, done: Pass) -> None:
         now = done.snapshot.now
@@ -55,8 +56,10 @@ class Bulletin:
         if done.snapshot.fresh_ray:
             cpus, gpus = (amount_of(done.status.capacity, name) // UNIT for name in (CPU, GPU))
             before, self._size = self._size, (cpus, gpus)
-            if before not in (None, self._size):
+            price = round(done.plan.state.ledger.price_per_hour, 6)
+            # A worker leaves Ray before its machine stops costing money.
+            if before not in (None, self._size) or price < self._told_price:
+                self._told_price = price
                 size = plural(cpus, "CPU") + (f" and {plural(gpus, 'GPU')}" if gpus else "")
                 about = "about " * bool(done.status.estimated_types)
-                price = money(done.plan.state.ledger.price_per_hour)
-                yield f"The cluster now has {size}, at {about}{price}/h."
+                yield f"The cluster now has {size}, at {about}{money(price)}/h."
