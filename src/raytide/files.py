@@ -10,6 +10,7 @@ from typing import BinaryIO
 TAIL_BYTES = 8192
 LOG_DECORATION = re.compile(r"\x1b\[[0-9;]*m")
 EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception): .*", re.MULTILINE)
+RAY_ERROR = re.compile(r"\tERROR \S+ -- (.*\S)")
 
 
 def write_private(path: Path, content: bytes) -> None:
@@ -43,6 +44,9 @@ def gist_of(output: str) -> str:
     """Why a process died: its last exception, since libraries may go on talking after it."""
     text = LOG_DECORATION.sub("", output).strip()
     exceptions = EXCEPTION.findall(text)
+    # When its dashboard fails, Ray logs the cause and raises an exception that opens with no words.
+    if exceptions and exceptions[-1].rstrip().endswith(":") and (logged := RAY_ERROR.search(text)):
+        return logged[1][:300]
     return exceptions[-1][:300] if exceptions else text.rpartition("\n")[2][-300:]
 
 

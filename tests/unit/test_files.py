@@ -3,6 +3,7 @@ import pytest
 from raytide.files import last_words
 
 TRACEBACK = "Traceback (most recent call last):\n  File 'x'\nValueError: no room\n"
+LOGGED = "10:00\tERROR services.py:1 -- No dashboard \n10:01\tERROR services.py:2 -- See logs\n"
 
 
 @pytest.mark.parametrize(
@@ -13,6 +14,8 @@ TRACEBACK = "Traceback (most recent call last):\n  File 'x'\nValueError: no room
             "ValueError: no room",
         ),
         ("OSError: first\n" + TRACEBACK, "ValueError: no room"),
+        (LOGGED + "Exception: \nThe last 20 lines:\nINFO loading\n", "No dashboard"),
+        (LOGGED + TRACEBACK, "ValueError: no room"),
         ("starting\n\x1b[31msh: ray: not found\x1b[0m\n\n", "sh: ray: not found"),
         ("", ""),
     ],
