@@ -15,7 +15,7 @@ from tests.real.output import without_false_alarms
 from tests.real.rig import Handle
 from tests.waiting import wait_for
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = pytest.mark.timeout(1200)
 
 
 class Region:

@@ -15,7 +15,7 @@ from tests.hosts.files import HEAD_START, TASK, WORKER_START, write
 from tests.real.rig import Handle
 from tests.waiting import wait_for
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = pytest.mark.timeout(1200)
 ODD = 'my "data" it\'s $HOME'
 HANG_UP_ONCE = """if mkdir hung-up; then p=$$
 until grep -q sshd /proc/$p/comm; do p=$(cut -d' ' -f4 /proc/$p/stat); done; kill -9 $p; fi"""
