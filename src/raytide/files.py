@@ -45,7 +45,8 @@ def gist_of(output: str) -> str:
     text = LOG_DECORATION.sub("", output).strip()
     exceptions = EXCEPTION.findall(text)
     # When its dashboard fails, Ray logs the cause and raises an exception that opens with no words.
-    if exceptions and exceptions[-1].rstrip().endswith(":") and (logged := RAY_ERROR.search(text)):
+    is_wordless = exceptions and not exceptions[-1].partition(":")[2].strip()
+    if is_wordless and (logged := RAY_ERROR.search(text)):
         return logged[1][:300]
     return exceptions[-1][:300] if exceptions else text.rpartition("\n")[2][-300:]
 

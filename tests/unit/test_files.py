@@ -16,6 +16,7 @@ LOGGED = "10:00\tERROR services.py:1 -- No dashboard \n10:01\tERROR services.py:
         ("OSError: first\n" + TRACEBACK, "ValueError: no room"),
         (LOGGED + "Exception: \nThe last 20 lines:\nINFO loading\n", "No dashboard"),
         (LOGGED + TRACEBACK, "ValueError: no room"),
+        (LOGGED + "RuntimeError: cannot set up:\ndetails\n", "RuntimeError: cannot set up:"),
         ("starting\n\x1b[31msh: ray: not found\x1b[0m\n\n", "sh: ray: not found"),
         ("", ""),
     ],
