@@ -108,6 +108,7 @@ def push_config(site: Site, shell: Shell, order: Order) -> str:
 
 def _pause_service(site: Site, shell: Shell, afterwards: contextlib.ExitStack) -> None:
     """Or it would start Ray as well. Workers that run need it back, whatever becomes of Ray."""
+    afterwards.pop_all()  # one start is enough, however often it is paused
     afterwards.callback(install.call, shell, site.uid, "start")
     install.call(shell, site.uid, "stop")
 
