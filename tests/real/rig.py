@@ -74,7 +74,7 @@ class Rig:
 
     def cli(self, *arguments, code=0):
         process = self.start(*arguments)
-        out, err = process.communicate()
+        out, err = process.communicate(timeout=400)
         assert process.returncode == code, out + err
         return without_false_alarms(out)
 
