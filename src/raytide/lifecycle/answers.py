@@ -8,13 +8,20 @@ from raytide.lifecycle.machines import ROOM_ADVICE, bind
 from raytide.model.claims import Batch, Claim, Phase
 from raytide.model.plan import EventKind
 from raytide.model.provider import LaunchResult, Outcome
-from raytide.model.reasons import RAISE_QUOTA, Reason, Why
+from raytide.model.reasons import Reason, SharedLimit, Why
 
 NO_ANSWER = LaunchResult(Outcome.UNKNOWN, detail="the provider did not answer for this worker")
 REFUSALS = {
-    Outcome.NO_CAPACITY: (Why.SOLD_OUT, "no capacity", ROOM_ADVICE),
-    Outcome.OVER_QUOTA: (Why.SOLD_OUT, "over a quota", RAISE_QUOTA),
-    Outcome.REJECTED: (Why.REJECTED, "launch rejected", "Correct the type or the credentials."),
+    Outcome.NO_CAPACITY: Reason(Why.SOLD_OUT, "no capacity", ROOM_ADVICE),
+    Outcome.OVER_QUOTA: Reason(
+        Why.SOLD_OUT,
+        "over a quota",
+        "Have the provider raise the quota, or wait for running work to end.",
+        SharedLimit.QUOTA,
+    ),
+    Outcome.REJECTED: Reason(
+        Why.REJECTED, "launch rejected", "Correct the type or the credentials."
+    ),
 }
 
 
@@ -77,8 +84,8 @@ def _launched(answer: LaunchResult) -> bool:
 def _take_refusal(draft: Draft, claim: Claim, answer: LaunchResult, batch: Batch) -> None:
     if claim.phase is not Phase.LAUNCHING:
         return
-    code, text, advice = REFUSALS[answer.outcome]
-    reason = Reason(code, f"{text}: {answer.detail}".removesuffix(": "), advice)
+    refusal = REFUSALS[answer.outcome]
+    reason = replace(refusal, text=f"{refusal.text}: {answer.detail}".removesuffix(": "))
     draft.set_aside(claim, reason)
     if batch.attempts == 1:
         draft.move(claim, Phase.ENDED, reason=reason, shares=())

@@ -41,7 +41,8 @@ def watch_spending(draft: Draft) -> None:
 
     if reached(cap):
         spent = f"max_total_cost: {money(cap)} is spent"
-        draft.halt = Reason(Why.OVER_BUDGET, spent, "Raise policy.max_total_cost.")
+        advice = f"Raise {draft.config.limit_keys.max_total_cost}."
+        draft.halt = Reason(Why.OVER_BUDGET, spent, advice)
         for claim in draft.within({Phase.QUEUED, Phase.LAUNCHING}):
             draft.retire(claim, draft.halt)
         if tears_down:

@@ -8,7 +8,7 @@ from raytide.lifecycle.replicas import Unit
 from raytide.lifecycle.scale_down import ScaleDown
 from raytide.lifecycle.scale_up import open_claims
 from raytide.model.claims import ALIVE, JOINED, LEAVING, PENDING, Claim, Phase, Trial, hourly_price
-from raytide.model.reasons import RAISE_QUOTA, Reason, Why
+from raytide.model.reasons import Reason, SharedLimit, Why
 from raytide.model.text import plural
 from raytide.planning.problem import Problem, Purchase
 
@@ -82,7 +82,7 @@ class Drift:
         room = min(problem.room, *(o.room for o in problem.offers if o.node_type is node_type))
         lacks = node_type.price_per_hour * node_type.hosts - problem.price_room
         fits = room >= node_type.hosts and lacks <= 0
-        over_quota = backoff is not None and backoff.reason.advice == RAISE_QUOTA
+        over_quota = backoff is not None and backoff.reason.shared_limit is SharedLimit.QUOTA
         helps = over_quota or not (fits or backoff)
         if helps and not trial.gave_way and lacks <= hourly_price(unit):
             if gave_way := down.remove(unit, DRIFT):

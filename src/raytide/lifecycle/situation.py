@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from raytide.lifecycle.budget import price_room
 from raytide.lifecycle.draft import Draft
@@ -11,7 +11,7 @@ from raytide.lifecycle.supply import classes_of
 from raytide.model.claims import ALIVE, LEAVING, PENDING, Claim, Phase, hourly_price
 from raytide.model.config import NodeType
 from raytide.model.ray import NodeStatus, RayState
-from raytide.model.reasons import Reason, Why
+from raytide.model.reasons import Why
 from raytide.model.resources import Amounts
 from raytide.model.text import plural
 from raytide.planning.problem import Offer, Problem
@@ -64,6 +64,7 @@ def situation(draft: Draft, ray: RayState, free: Mapping[str, Amounts]) -> Situa
         max_price_per_hour=draft.config.policy.max_price_per_hour,
         leaving_price=hourly_price(leaving),
         gpu_nodes=draft.config.policy.gpu_nodes_for_cpu_work,
+        limit_keys=draft.config.limit_keys,
     )
     return Situation(problem, [members for _, members in classes])
 
@@ -77,7 +78,7 @@ def _offer(
     elif room and (backoff := draft.backoffs.get(node_type.name)):
         cause = backoff.reason
         tries = f" ({plural(backoff.streak, 'time')} in a row)" if backoff.streak > 1 else ""
-        reason = Reason(cause.code, f"{node_type.name}: {cause.text}{tries}", cause.advice)
+        reason = replace(cause, text=f"{node_type.name}: {cause.text}{tries}")
         if not draft.reached(backoff.until):
             room, held_back = 0, reason
         elif cause.code is Why.START_FAILED:

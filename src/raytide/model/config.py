@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
 
+from raytide.model.limits import LimitKeys
 from raytide.model.policy import Policy
 from raytide.model.recipe import Remote
 from raytide.model.resources import Amounts, Labels, quantities
@@ -55,6 +56,7 @@ class ClusterConfig:
     # Also own the workers that Ray's launcher started under this cluster's name.
     adopts_by_name: bool = False
     remote: Remote | None = None  # if its machines are set up over SSH
+    limit_keys: LimitKeys = field(default_factory=LimitKeys, repr=False)
     # What the command line has changed in the file.
     overrides: Mapping[str, Any] = field(default_factory=dict, compare=False)
     source: str = field(default="", compare=False)  # the file's absolute path

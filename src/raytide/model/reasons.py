@@ -50,10 +50,13 @@ class Why(StrEnum):
 
 SERVED = (Why.BEING_PLACED, Why.ON_ITS_WAY)  # the plan has a node for the request
 
-# Advice that the planner goes by: other workers, of any type, use up what the request waits for.
-RAISE_OVERALL = "Raise max_workers, or wait for running work to end."
-RAISE_PRICE = "Raise policy.max_price_per_hour, or wait for running work to end."
-RAISE_QUOTA = "Have the provider raise the quota, or wait for running work to end."
+
+class SharedLimit(StrEnum):
+    """A limit that workers of every type use up, so that one worker can give way to another."""
+
+    WORKERS = "workers"
+    PRICE = "price"
+    QUOTA = "quota"
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +64,4 @@ class Reason:
     code: Why
     text: str
     advice: str = ""  # what the user can do about it
-
-    @property
-    def is_crowded_out(self) -> bool:
-        return self.advice in (RAISE_OVERALL, RAISE_PRICE, RAISE_QUOTA)
+    shared_limit: SharedLimit | None = None  # set if other workers use up what is waited for

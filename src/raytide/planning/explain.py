@@ -4,7 +4,7 @@ import numpy as np
 
 from raytide.model.config import NodeType
 from raytide.model.demand import selects
-from raytide.model.reasons import RAISE_OVERALL, RAISE_PRICE, Reason, Why
+from raytide.model.reasons import Reason, SharedLimit, Why
 from raytide.model.resources import describe_amount
 from raytide.model.text import money
 from raytide.planning.problem import Problem
@@ -53,7 +53,12 @@ def _why_not_launched(rack: Rack, types: list[int]) -> Reason:
         return _why_too_dear(problem, offers[int(dear.argmax())].node_type)
     if held_back or in_stock.any():
         text = f"it needs more workers than the cluster's max_workers: {problem.max_workers}"
-        return Reason(Why.AT_LIMIT, text, RAISE_OVERALL)
+        return Reason(
+            Why.AT_LIMIT,
+            text,
+            "Raise max_workers, or wait for running work to end.",
+            SharedLimit.WORKERS,
+        )
     limits = [f"{o.node_type.name} ({o.node_type.max_workers})" for o in offers[:TYPES_SHOWN]]
     more = f" and {len(offers) - TYPES_SHOWN} more" if len(offers) > TYPES_SHOWN else ""
     text = f"it needs more workers than max_workers of {', '.join(limits)}{more}"
@@ -64,8 +69,10 @@ def _why_not_launched(rack: Rack, types: list[int]) -> Reason:
 def _why_too_dear(problem: Problem, cheapest: NodeType) -> Reason:
     price, cap = cheapest.price_per_hour * cheapest.hosts, problem.max_price_per_hour or 0.0
     text = f"{cheapest.name}, at {money(price)}/h, would exceed max_price_per_hour: {money(cap)}"
-    advice = RAISE_PRICE if price <= cap else "Raise policy.max_price_per_hour."
-    return Reason(Why.OVER_BUDGET, text, advice)
+    if price > cap:
+        return Reason(Why.OVER_BUDGET, text, "Raise policy.max_price_per_hour.")
+    advice = "Raise policy.max_price_per_hour, or wait for running work to end."
+    return Reason(Why.OVER_BUDGET, text, advice, SharedLimit.PRICE)
 
 
 def _fits_a_present_node(space: Space, item: int) -> bool:

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from raytide.model.config import NodeType
 from raytide.model.demand import Demand, Group, Share
+from raytide.model.limits import LimitKeys
 from raytide.model.plan import Waiting
 from raytide.model.policy import GpuNodes
 from raytide.model.reasons import Reason
@@ -52,6 +53,7 @@ class Problem:
     max_price_per_hour: float | None = None
     leaving_price: float = 0.0
     gpu_nodes: GpuNodes = GpuNodes.LAST_RESORT
+    limit_keys: LimitKeys = field(default_factory=LimitKeys)
 
 
 @dataclass(frozen=True, slots=True)

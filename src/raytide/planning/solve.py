@@ -64,7 +64,7 @@ def _verified(space: Space, buyer: Buyer) -> Solution:
 
     solution = best(with_headroom=True)
     real = (waiting for waiting in solution.waiting if waiting.purpose not in HEADROOM)
-    if space.items.headroom and any(waiting.reason.is_crowded_out for waiting in real):
+    if space.items.headroom and any(waiting.reason.shared_limit for waiting in real):
         solution = best(with_headroom=False)
         told = (
             replace(w, reason=GIVEN_UP) if w.purpose in HEADROOM else w for w in solution.waiting

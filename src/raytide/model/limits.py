@@ -1,0 +1,44 @@
+"""The keys that set a cluster's limits, spelled as in the user's own file or manifest."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    key: str  # such as "maxReplicas of gpu-group"
+    value: str  # in the key's own unit, which may be replicas rather than workers
+    remedy: str = ""  # what lifts the limit, if it is not to raise the key
+
+    def __str__(self) -> str:
+        return f"{self.key} ({self.value})"
+
+    @property
+    def advice(self) -> str:
+        return self.remedy or f"raise {self.key}"
+
+
+@dataclass(frozen=True, slots=True)
+class LimitKeys:
+    """The defaults describe a cluster file that states every limit."""
+
+    # Empty if the cluster's limit is only the sum of its types' limits.
+    cluster: tuple[Setting, ...] | None = None
+    types: tuple[tuple[str, tuple[Setting, ...]], ...] = ()
+    max_price_per_hour: str = "policy.max_price_per_hour"
+    max_total_cost: str = "policy.max_total_cost"
+
+    def of_cluster(self, max_workers: int) -> tuple[Setting, ...]:
+        return (cluster_limit(max_workers),) if self.cluster is None else self.cluster
+
+    def of_type(self, name: str, max_workers: int) -> tuple[Setting, ...]:
+        stated = (Setting(f"max_workers of {name}", str(max_workers)),)
+        return next((settings for known, settings in self.types if known == name), stated)
+
+
+def cluster_limit(max_workers: int, key: str = "max_workers") -> Setting:
+    return Setting(f"the cluster's {key}", str(max_workers))
+
+
+def by_default(key: str, value: int) -> Setting:
+    """A limit that holds because the user left its key out."""
+    return Setting(key, f"{value} by default", f"set {key} above {value}")
