@@ -3,6 +3,7 @@
 from raytide.lifecycle.answers import return_to_service
 from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.machines import lose
+from raytide.lifecycle.queues import in_providers_queue, limit_queueing
 from raytide.model.claims import PENDING, Claim, Phase
 from raytide.model.reasons import Reason, Why
 from raytide.model.text import duration
@@ -28,12 +29,23 @@ def enforce_deadlines(draft: Draft, sighted: bool) -> None:
         elif claim.phase is Phase.DRAINING:
             if draft.reached(claim.since + tuning.drain_timeout_s):
                 return_to_service(draft, claim, "Ray did not answer the drain")
-        elif draft.reached(claim.since + tuning.start_timeout_s) and claim.id not in draft.nodes:
-            step = "join Ray" if claim.phase is Phase.STARTING else "get a machine"
-            lose(draft, claim, f"it did not {step} within {duration(tuning.start_timeout_s)}")
+        elif not claim.queue and claim.id not in draft.nodes:
+            _check_start(draft, claim)
+    if sighted:
+        limit_queueing(draft)
+    # A type whose machines are still in a queue has not shown that its shortage is over.
+    queueing = {claim.node_type for claim in in_providers_queue(draft)} if draft.backoffs else ()
     for name, backoff in list(draft.backoffs.items()):
-        if draft.reached(backoff.until + FORGET_FAILURES_AFTER_S):
+        if name not in queueing and draft.reached(backoff.until + FORGET_FAILURES_AFTER_S):
             del draft.backoffs[name]
+
+
+def _check_start(draft: Draft, claim: Claim) -> None:
+    timeout_s = draft.tuning.start_timeout_s
+    if draft.reached(claim.since + claim.queued_s + timeout_s):
+        step = "join Ray" if claim.phase is Phase.STARTING else "get a machine"
+        text = f"it did not {step} within {duration(timeout_s)}"
+        lose(draft, claim, draft.with_holdup(claim, text))
 
 
 def _check_queued(draft: Draft, claim: Claim) -> None:

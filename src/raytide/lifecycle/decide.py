@@ -7,9 +7,11 @@ from raytide.lifecycle.budget import follow_prices, watch_spending
 from raytide.lifecycle.deadlines import enforce_deadlines
 from raytide.lifecycle.dispatch import close_batches, dispatch_launches, dispatch_terminations
 from raytide.lifecycle.draft import Draft
+from raytide.lifecycle.health import follow_readiness
 from raytide.lifecycle.machines import evict, match_machines, notice_losses
 from raytide.lifecycle.nodes import follow_nodes, match_nodes
 from raytide.lifecycle.preemption import due_cordons, notice, take_notices
+from raytide.lifecycle.queues import explain_queueing, follow_queues
 from raytide.lifecycle.replicas import retire_broken_replicas
 from raytide.lifecycle.scaling import Scaling, scale
 from raytide.model.claims import ALIVE, Claim, Phase
@@ -65,6 +67,8 @@ def _observe(draft: Draft) -> None:
         match_nodes(draft, ray, machines)
     if listing:
         notice_losses(draft, listing, machines)
+        follow_queues(draft, machines)
+        follow_readiness(draft, machines)
     if ray:
         follow_nodes(draft, ray, machines)
         take_notices(draft, machines)
@@ -96,7 +100,7 @@ def _plan(draft: Draft, scaling: Scaling) -> Plan:
         cordons=(),
         terminations=(),
         events=tuple(draft.events()),
-        waiting=scaling.waiting,
+        waiting=explain_queueing(draft, scaling.waiting),
         nodes=tuple([_view(draft, claim) for claim in draft.within(ALIVE)]),
         problems=draft.problems,
         due_at=draft.due_at,
@@ -126,6 +130,8 @@ def _view(draft: Draft, claim: Claim) -> NodeView:
         if node is None:
             return NodeView(claim, "unknown", BLIND, machine)
         reason = draft.kept.get(claim.id) or _unjudged(draft, claim)
+        if claim.unready_since is not None:
+            reason = replace(reason, text=draft.with_holdup(claim, f"{reason.text}; not ready"))
         return NodeView(claim, str(node.status), reason, machine)
     leaving = claim.phase in (Phase.DRAINING, Phase.TERMINATING)
     reason = claim.reason if leaving else draft.kept.get(claim.id, claim.reason)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from raytide.lifecycle.budget import price_room
 from raytide.lifecycle.draft import Draft
+from raytide.lifecycle.queues import in_providers_queue
 from raytide.lifecycle.replicas import units_of
 from raytide.model import provider as tags
 from raytide.model.claims import ALIVE, JOINED, Batch, Claim, Phase, hourly_price
@@ -78,7 +79,9 @@ def _allowance(draft: Draft) -> float:
     most = draft.tuning.max_starting or math.inf
     if (speed := draft.config.upscaling_speed) is not None:
         most = min(most, max(MIN_PENDING_LAUNCHES, math.ceil(speed * len(draft.within(JOINED)))))
-    return most - len(draft.within({Phase.LAUNCHING, Phase.STARTING}))
+    # A queue may hold machines for hours, and other types' launches must not wait behind them.
+    under_way = len(draft.within({Phase.LAUNCHING, Phase.STARTING}))
+    return most - under_way + len(in_providers_queue(draft))
 
 
 def _open_batch(draft: Draft, node_type: NodeType, claims: list[Claim]) -> Batch:

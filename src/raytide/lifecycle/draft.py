@@ -35,7 +35,7 @@ class Draft:
         self.halt: Reason | None = None  # why nothing may be launched
         self.nodes: dict[str, RayNode] = {}  # by claim: its live Ray node
         self.kept: dict[str, Reason] = {}
-        self.holdups: dict[str, str] = {}  # by claim: what keeps its machine from starting
+        self.holdups: dict[str, str] = {}  # by claim: what keeps its machine from being ready
         self.names: dict[str, str] = {}  # by claim: its machine's, where that is not its id
         self.problems: dict[str, str] = {}
         self._events: dict[tuple[EventKind, str, str], list[str]] = {}
@@ -68,6 +68,11 @@ class Draft:
 
     def has_drifted(self, claim: Claim) -> bool:
         return self.config.has_edited(claim.node_type, claim.fingerprint)
+
+    def with_holdup(self, claim: Claim, text: str) -> str:
+        """Add the provider's own words on what is wrong with the claim's machine, if it has any."""
+        holdup = self.holdups.get(claim.id)
+        return f"{text} ({holdup})" if holdup else text
 
     def new_id(self, prefix: str) -> str:
         while True:

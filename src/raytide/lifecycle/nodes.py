@@ -84,6 +84,8 @@ def _join(draft: Draft, claim: Claim, node: RayNode) -> None:
         attempts=0,
         retry_at=0.0,
         error="",
+        queue=None,
+        queued_s=claim.time_in_queues_s(draft.now),
     )
     if claim.reason.code is Why.ADOPTED:
         return

@@ -7,6 +7,7 @@ from raytide.lifecycle import right_sizing
 from raytide.lifecycle.draft import FIRST_BACKOFF_S, Draft
 from raytide.lifecycle.drift import Drift
 from raytide.lifecycle.fragments import remember_doubts, without_fragments
+from raytide.lifecycle.health import replace_unready
 from raytide.lifecycle.idle_cluster import watch_idleness
 from raytide.lifecycle.right_sizing import RightSizing, Uses
 from raytide.lifecycle.rounds import TwoRounds
@@ -40,6 +41,7 @@ def scale(draft: Draft, ray: RayState, planner: Planner, may_remove: bool) -> Sc
     down, rounds = ScaleDown(draft), TwoRounds(draft, ray, memory.rounds)
     if may_remove:
         down.enforce_limits()
+        replace_unready(draft, down)
 
     present = situation(draft, ray, without_fragments(memory, {}))
     try:

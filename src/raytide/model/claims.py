@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from raytide.model.demand import Share
-from raytide.model.provider import LaunchRequest
+from raytide.model.provider import LaunchRequest, Queue
 from raytide.model.reasons import Reason
 
 
@@ -61,6 +61,13 @@ class Claim:
     preempt_at: float | None = None
     stands_in_for: str = ""  # a cheaper type for the same, which could not be launched at the time
     successors: tuple[str, ...] = ()  # the cheaper workers that were launched in its place
+    queue: Queue | None = None  # that its machine waits in while it is starting
+    queued_at: float = 0.0  # when it entered that queue
+    queued_s: float = 0.0  # how long it had waited in queues before that
+    unready_since: float | None = None  # by its provider's account, while it is alive in Ray
+
+    def time_in_queues_s(self, now: float) -> float:
+        return self.queued_s + (now - self.queued_at if self.queue else 0.0)
 
 
 def hourly_price(claims: Iterable[Claim]) -> float:

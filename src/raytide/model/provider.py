@@ -49,6 +49,13 @@ class LaunchResult:
     detail: str = ""
 
 
+class Queue(StrEnum):
+    """Where a machine waits its turn. That time does not count toward `start_timeout_s`."""
+
+    PROVIDER = "provider"  # for admission, as a pod behind a scheduling gate does
+    SET_UP = "set_up"  # for Raytide to finish setting up the machines ahead of it
+
+
 @dataclass(frozen=True, slots=True)
 class Machine:
     id: str
@@ -61,6 +68,8 @@ class Machine:
     name: str = ""  # what Ray and people know it by, if that is not its id
     public_address: str = ""  # for SSH from outside its network
     spared: bool = False  # an order to end it was accepted, and has lapsed
+    queue: Queue | None = None  # `detail` says what it waits for
+    unready: bool = False  # it runs, but fails the provider's health check; `detail` says how
 
 
 @dataclass(frozen=True, slots=True)

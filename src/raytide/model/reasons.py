@@ -42,6 +42,7 @@ class Why(StrEnum):
     OVER_LIMIT = "over_limit"
     DRIFT = "drift"
     DIED = "died"
+    UNHEALTHY = "unhealthy"
     BROKEN_REPLICA = "broken_replica"
     MAKING_ROOM = "making_room"
     EVICTED = "evicted"

@@ -32,6 +32,10 @@ class Tuning:
 
     # Phases
     start_timeout_s: float = 900.0
+    # How long a machine keeps its place in a provider's queue if no other type could do its work.
+    queue_timeout_s: float = 6 * 3600.0
+    # How long a worker that is alive in Ray may fail its provider's health check.
+    unready_timeout_s: float = 300.0
     # How long the machine of a node that Ray has lost is left, in case Ray returns on it.
     rejoin_timeout_s: float = 0.0
     drain_timeout_s: float = 20.0

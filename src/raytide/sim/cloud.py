@@ -5,9 +5,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from typing import Any
 
 from raytide.model.config import NodeType
-from raytide.model.provider import LaunchRequest, LaunchResult, Machine, Outcome
+from raytide.model.provider import LaunchRequest, LaunchResult, Machine, Outcome, Queue
 from raytide.model.resources import CPU, UNIT, amount_of
 from raytide.sim.node import Node
 from raytide.sim.ray import SimRay
@@ -45,6 +46,8 @@ class Weather:
 
     boot_s: Callable[[NodeType], float] = lambda node_type: 30.0  # infinite: it never joins
     life_s: Callable[[NodeType], float] = lambda node_type: math.inf  # until its preemption notice
+    queued_s: Callable[[NodeType], float] = lambda node_type: 0.0  # before its boot begins
+    queue: Queue = Queue.PROVIDER
     listing_lag_s: float = 0.0
     # By type: how many machines can exist at once. Zero is sold out.
     capacity: dict[str, int] = field(default_factory=dict)
@@ -121,11 +124,22 @@ class SimCloud:
             else:
                 machine.node = self._ray.join(instance_id, node_type)
 
-        if math.isfinite(boot_s := self.weather.boot_s(node_type)):
+        if queued_s := self.weather.queued_s(node_type):
+            self.describe(machine, queue=self.weather.queue, detail="it has not been admitted")
+            if math.isfinite(queued_s):
+                self._timeline.after(
+                    queued_s, lambda: self.describe(machine, queue=None, detail="")
+                )
+        if math.isfinite(boot_s := queued_s + self.weather.boot_s(node_type)):
             self._timeline.after(boot_s, boot)
         if math.isfinite(life_s := self.weather.life_s(node_type)):
             self._timeline.after(life_s, lambda: self.preempt(machine))
         return machine
+
+    def describe(self, machine: SimMachine, **changes: Any) -> None:
+        """Change what listings say of a machine that has not stopped."""
+        if not machine.stopped:
+            machine.listed_as, self.has_news = replace(machine.listed_as, **changes), True
 
     def preempt(self, machine: SimMachine, notice_s: float = NOTICE_S) -> None:
         if machine.listed_as.preempt_at is None:

@@ -1,0 +1,90 @@
+"""Machines that wait their turn in a queue. The wait is not a failed start, and it is explained."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from raytide.lifecycle.draft import Draft
+from raytide.model.claims import ALIVE, Claim, Phase
+from raytide.model.config import NodeType
+from raytide.model.demand import Shape, selects
+from raytide.model.plan import Waiting
+from raytide.model.provider import Machine, Queue
+from raytide.model.reasons import Reason, Why
+from raytide.model.resources import amount_of
+from raytide.model.text import duration, plural
+
+QUEUE_ADVICE = "See what holds the provider's queue up, or add another type that fits."
+
+
+def follow_queues(draft: Draft, machines: Mapping[str, Machine]) -> None:
+    """Note who enters and leaves a queue. The start deadline moves on by the time spent in one."""
+    for claim in draft.within({Phase.STARTING}):
+        queue = machines[claim.id].queue if claim.id in machines else None
+        if queue != claim.queue:
+            queued_s = claim.time_in_queues_s(draft.now)
+            draft.update(claim, queue=queue, queued_at=draft.now, queued_s=queued_s)
+
+
+def in_providers_queue(draft: Draft) -> list[Claim]:
+    return [claim for claim in draft.within({Phase.STARTING}) if claim.queue == Queue.PROVIDER]
+
+
+def limit_queueing(draft: Draft) -> None:
+    """Treat a type as sold out if its machines stay in the provider's queue for too long.
+
+    A machine that is given up loses its place, so that happens early only if another type could
+    take its work. The patience doubles each time, or two slow queues would take turns for ever.
+    The set-up queue needs no limit, since every machine ahead in it has a start deadline.
+    """
+    if not (queued := in_providers_queue(draft)):
+        return
+    tuning, existing = draft.tuning, Counter(claim.node_type for claim in draft.within(ALIVE))
+    with_room = [t for t in draft.config.worker_types.values() if _has_room(draft, t, existing)]
+    for claim in queued:
+        patience_s = max(tuning.queue_timeout_s, tuning.start_timeout_s)
+        if any(t.name != claim.node_type and _could_serve(t, claim) for t in with_room):
+            backoff = draft.snapshot.state.backoffs.get(claim.node_type)
+            doublings = min(backoff.streak, 10) if backoff else 0
+            patience_s = min(patience_s, tuning.start_timeout_s * 2**doublings)
+        waited_s = claim.time_in_queues_s(draft.now)
+        if draft.reached(claim.queued_at - claim.queued_s + patience_s):
+            text = f"no capacity after {duration(waited_s)} in the provider's queue"
+            reason = Reason(Why.SOLD_OUT, draft.with_holdup(claim, text), QUEUE_ADVICE)
+            draft.set_aside(claim, reason)
+            draft.retire(claim, reason)
+
+
+def _has_room(draft: Draft, node_type: NodeType, existing: Counter[str]) -> bool:
+    backoff = draft.backoffs.get(node_type.name)
+    is_set_aside = backoff is not None and not draft.reached(backoff.until)
+    return not is_set_aside and existing[node_type.name] + node_type.hosts <= node_type.max_workers
+
+
+def _could_serve(node_type: NodeType, claim: Claim) -> bool:
+    return any(_fits(share.demand.shape, node_type) for share in claim.shares)
+
+
+def _fits(shape: Shape, node_type: NodeType) -> bool:
+    labels = dict(node_type.ray_labels)
+    is_large_enough = all(amount_of(node_type.amounts, name) >= n for name, n in shape.resources)
+    return is_large_enough and any(selects(selector, labels) for selector in shape.selectors)
+
+
+def explain_queueing(draft: Draft, waiting: tuple[Waiting, ...]) -> tuple[Waiting, ...]:
+    """Give the provider's own cause as a problem, and with each request that waits behind it."""
+    if not (queued := in_providers_queue(draft)):
+        return waiting
+    first = min(queued, key=lambda claim: claim.queued_at)
+    text = f"The provider has {plural(len(queued), 'worker')} in its queue, such as {first.id}"
+    draft.problems["queue"] = draft.with_holdup(first, text)
+    behind = {share.demand.shape: claim for claim in queued for share in claim.shares}
+
+    def explained(one: Waiting) -> Waiting:
+        claim = behind.get(one.demand.shape)
+        if claim is None or one.reason.code is not Why.ON_ITS_WAY:
+            return one
+        text = draft.with_holdup(claim, "a worker for it waits in the provider's queue")
+        return replace(one, reason=Reason(Why.ON_ITS_WAY, text, QUEUE_ADVICE))
+
+    return tuple(map(explained, waiting))
