@@ -1,12 +1,17 @@
 """State files: readable only by their owner, and never seen half written."""
 
+import contextlib
+import errno
 import fcntl
 import os
 import re
 import tempfile
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
+SHARED_MEMORY = Path("/dev/shm")
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 TAIL_BYTES = 8192
 LOG_DECORATION = re.compile(r"\x1b\[[0-9;]*m")
 EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception): .*", re.MULTILINE)
@@ -14,11 +19,66 @@ RAY_ERROR = re.compile(r"\tERROR \S+ -- (.*\S)")
 
 
 def write_private(path: Path, content: bytes) -> None:
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".new-", delete=False) as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    Path(file.name).replace(path)
+    _put_in_place(_write_new(path.parent, ".new-", content), path)
+
+
+def write_vital(path: Path, content: bytes) -> None:
+    """As `write_private`, for a small file without which a cluster or job could not be stopped.
+
+    On a full disk the content goes to shared memory, and `path` becomes a symbolic link to it,
+    which needs no space. A reboot then loses it, so `read_vital` returns what was there before.
+    """
+    try:
+        write_private(path, content)
+    except OSError as error:
+        if error.errno not in NO_SPACE:
+            raise
+        in_memory = _write_new(SHARED_MEMORY, "raytide-", content)
+        link = path.with_name(f".new-{in_memory.name}")
+        try:
+            if path.exists() and not path.is_symlink():
+                _last_on_disk(path).unlink(missing_ok=True)
+                _last_on_disk(path).hardlink_to(path)
+            link.symlink_to(in_memory)
+        except OSError:
+            in_memory.unlink()
+            raise
+        _put_in_place(link, path)
+
+
+def read_vital(path: Path) -> bytes:
+    # Twice, since a writer may have replaced the link between our finding and following it.
+    for _ in range(2):
+        with contextlib.suppress(FileNotFoundError):
+            return path.read_bytes()
+    return (_last_on_disk(path) if path.is_symlink() else path).read_bytes()
+
+
+def _last_on_disk(path: Path) -> Path:
+    return path.with_name(f".last-{path.name}")
+
+
+def _write_new(directory: Path, prefix: str, content: bytes) -> Path:
+    descriptor, name = tempfile.mkstemp(dir=directory, prefix=prefix)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+    except OSError:
+        Path(name).unlink()
+        raise
+    return Path(name)
+
+
+def _put_in_place(new: Path, path: Path) -> None:
+    """It also removes what `write_vital` needed while the disk was full."""
+    old = path.readlink() if path.is_symlink() else None
+    new.replace(path)
+    if old and old.parent == SHARED_MEMORY:
+        old.unlink(missing_ok=True)
+    if not path.is_symlink():
+        _last_on_disk(path).unlink(missing_ok=True)
 
 
 def open_private(path: Path) -> BinaryIO:
@@ -69,3 +129,8 @@ def current_directory() -> str:
         return str(Path.cwd())
     except FileNotFoundError:
         return "/"
+
+
+@cache
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from raytide.errors import ClusterError
 from raytide.model.history import Sample
 from raytide.model.plan import Event
 from raytide.model.snapshot import State
@@ -10,6 +11,13 @@ from raytide.model.status import Status
 
 MAX_EVENTS = 10_000
 MAX_HISTORY_BYTES = 32 * 2**20
+
+
+class StoreError(ClusterError):
+    """The store cannot be used for now. The next commit that succeeds makes up for all before it.
+
+    A store whose failure may mean that another controller has taken over raises something else.
+    """
 
 
 class Store(Protocol):

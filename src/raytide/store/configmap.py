@@ -6,10 +6,11 @@ import json
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
+from raytide import clock
 from raytide.errors import ClusterError
 from raytide.kube.api import Api
 from raytide.kube.names import CONFIG_MAP, CREATED_BY, Json, Owner
@@ -17,11 +18,13 @@ from raytide.model.history import Sample
 from raytide.model.plan import Event
 from raytide.model.snapshot import State
 from raytide.model.status import Status
+from raytide.store import records
 
 FORMAT = 1
 KEY = "record.json.gz"
 MAX_EVENTS = 300
 MAX_UNPACKED_BYTES = 64 * 2**20
+T = TypeVar("T")
 
 
 class Record:
@@ -75,15 +78,15 @@ CODEC = TypeAdapter(Contents)
 
 
 class ConfigMapStore:
-    """After any failure it is spent: a new one reads what was really stored."""
+    """After any failure it is spent: a new one reads what was really stored.
+
+    It never raises `StoreError`, since a controller that may have been deposed has to stop.
+    """
 
     def __init__(self, api: Api, owner: Owner, is_new: bool = False) -> None:
         self._record = Record(api, owner)
         fields = None if is_new else self._record.read()
-        try:
-            self.contents = CODEC.validate_python(fields or {})
-        except ValueError:  # what it held can be rebuilt from the pods' labels
-            self.contents = Contents()
+        self.contents = _decode(fields or {})
         self._stored = self.contents
         self._fresh_events: list[Event] = []
 
@@ -126,6 +129,22 @@ class ConfigMapStore:
 
     def record(self, sample: Sample) -> None:
         """A ConfigMap has no room for a history."""
+
+
+def _decode(fields: Json) -> Contents:
+    """Record by record, so that one which cannot be read takes no other with it."""
+
+    def part(name: str, kind: type[T]) -> T:
+        return found if isinstance(found := fields.get(name), kind) else kind()
+
+    events = (records.decode("event", json.dumps(event)) for event in part("events", list))
+    return Contents(
+        state=records.decode_state(records.rows_in(part("state", dict)), clock.now()),
+        status=records.decode("status", json.dumps(fields.get("status"))) or Status(),
+        events=tuple(filter(None, events)),
+        events_ever=part("events_ever", int),
+        notes=part("notes", dict),
+    )
 
 
 def _gist(contents: Contents) -> object:

@@ -1,164 +1,82 @@
 """The store as one SQLite file. One controller writes; any number of commands read."""
 
+import contextlib
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
-from raytide.errors import ClusterError
-from raytide.model.claims import Backoff, Batch, Claim, Trial
+from raytide import clock
 from raytide.model.history import Sample, Totals
 from raytide.model.ledger import Ledger
-from raytide.model.plan import Event
+from raytide.model.plan import Event, EventKind
 from raytide.model.snapshot import State
 from raytide.model.status import Status
-from raytide.store import MAX_EVENTS, MAX_HISTORY_BYTES
+from raytide.store import MAX_EVENTS, MAX_HISTORY_BYTES, StoreError
+from raytide.store.backup import Backup, read_backup, write_backup
+from raytide.store.database import Database, StoreDamagedError, open_for_reading, translated
+from raytide.store.records import FIELDS, Key, decode, decode_state, encode, values_of
 
-# Step n brings a file from format n to n + 1. Steps are only ever appended.
-MIGRATIONS: tuple[tuple[str, ...], ...] = (
-    (
-        "CREATE TABLE records (kind TEXT, key TEXT, body TEXT NOT NULL, PRIMARY KEY (kind, key))",
-        "CREATE TABLE events (serial INTEGER PRIMARY KEY, body TEXT NOT NULL)",
-    ),
-    # A sample's key is the size of all the samples up to it, so that trimming by size is cheap.
-    ("CREATE TABLE history (ends_at INTEGER PRIMARY KEY, body TEXT NOT NULL)",),
-)
-CODECS: dict[str, TypeAdapter[Any]] = {
-    "claim": TypeAdapter(Claim),
-    "batch": TypeAdapter(Batch),
-    "backoff": TypeAdapter(Backoff),
-    "trial": TypeAdapter(Trial),
-    "ledger": TypeAdapter(Ledger),
-    "notice": TypeAdapter(float),
-    "teardown": TypeAdapter(bool),
-    "teardown_reason": TypeAdapter(str),
-    "rebuilt_at": TypeAdapter(float),
-    "status": TypeAdapter(Status),
-    "event": TypeAdapter(Event),
-    "sample": TypeAdapter(Sample),
-    "totals": TypeAdapter(Totals),
-}
 LOGS = {"events": "serial", "history": "ends_at"}  # the tables that only grow, and their keys
 UPSERT = "INSERT INTO records VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET body = excluded.body"
+DELETE = "DELETE FROM records WHERE kind = ? AND key = ?"
+UNKNOWN = object()
 
 
 @dataclass(slots=True)
 class Cursor:
     """What a copy of a store has."""
 
-    records: dict[tuple[str, str], str] | None = None
+    records: dict[Key, str] | None = None
     after: dict[str, int] = field(default_factory=dict)
 
 
-class StoreDamagedError(ClusterError):
-    """The file is no longer a store. What it held can be rebuilt from the machines' tags."""
+class SqliteReader:
+    """It never changes the file, and passes over any row that it cannot read."""
 
-
-class SqliteStore:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._stored = State()
-        with self._translated():
-            path.touch(mode=0o600)  # SQLite gives its side files the same mode
-            self._db = sqlite3.connect(path, timeout=10, isolation_level=None)
-            try:
-                self._db.execute("PRAGMA journal_mode = WAL")
-                # A claim has to survive a power cut, since its machine may.
-                self._db.execute("PRAGMA synchronous = FULL")
-                self._migrate()
-            except BaseException:
-                self._db.close()
-                raise
-
-    def close(self) -> None:
-        self._db.close()
-
-    def load(self) -> State:
-        with self._transaction("DEFERRED"):
-            self._stored = State(
-                claims=self._records("claim"),
-                batches=self._records("batch"),
-                backoffs=self._records("backoff"),
-                trials=self._records("trial"),
-                ledger=self._records("ledger").get("", Ledger()),
-                notices=self._records("notice"),
-                teardown=self._records("teardown").get("", False),
-                teardown_reason=self._records("teardown_reason").get("", ""),
-                rebuilt_at=self._records("rebuilt_at").get("", 0.0),
-            )
-        return self._stored
-
-    def commit(self, state: State, events: Sequence[Event]) -> None:
-        written, deleted = [], []
-        for (kind, old), (_, new) in zip(_kinds(self._stored), _kinds(state), strict=True):
-            written += [(kind, k, _encode(kind, v)) for k, v in new.items() if old.get(k) is not v]
-            deleted += [(kind, key) for key in old.keys() - new.keys()]
-        if written or deleted or events:
-            with self._transaction("IMMEDIATE"):
-                self._db.executemany(UPSERT, written)
-                self._db.executemany("DELETE FROM records WHERE kind = ? AND key = ?", deleted)
-                rows = [(_encode("event", event),) for event in events]
-                self._db.executemany("INSERT INTO events (body) VALUES (?)", rows)
-                self._db.execute(
-                    "DELETE FROM events WHERE serial <= (SELECT max(serial) FROM events) - ?",
-                    (MAX_EVENTS,),
-                )
-        self._stored = state
-
-    def sync(self) -> None:
-        """Each commit is durable already."""
-
-    def publish(self, status: Status) -> None:
-        with self._translated():
-            self._db.execute(UPSERT, ("status", "", _encode("status", status)))
-
-    def record(self, sample: Sample) -> None:
-        body = _encode("sample", sample)
-        with self._transaction("IMMEDIATE"):
-            query = "SELECT coalesce(max(ends_at), 0) + ? FROM history"
-            (ends_at,) = self._db.execute(query, (len(body),)).fetchone()
-            self._db.execute("INSERT INTO history VALUES (?, ?)", (ends_at, body))
-            self._db.execute(
-                "DELETE FROM history WHERE ends_at < ?", (ends_at - MAX_HISTORY_BYTES,)
-            )
-
-    def history(self) -> list[Sample]:
-        with self._translated():
-            rows = self._db.execute("SELECT body FROM history ORDER BY ends_at").fetchall()
-            return [CODECS["sample"].validate_json(body) for (body,) in rows]
-
-    def totals(self, after: int = 0) -> list[tuple[int, float, Totals]]:
-        """Each with a serial number and its time, oldest first."""
-        query = (
-            "SELECT ends_at, json_extract(body, '$.time'), json_extract(body, '$.totals') AS totals"
-            " FROM history WHERE ends_at > ? AND totals IS NOT NULL ORDER BY ends_at"
-        )
-        with self._translated():
-            rows = self._db.execute(query, (after,))
-            return [(n, time, CODECS["totals"].validate_json(body)) for n, time, body in rows]
 
     def report(self) -> tuple[Status, Ledger]:
-        with self._transaction("DEFERRED"):
-            status = self._records("status").get("", Status())
-            return status, self._records("ledger").get("", Ledger())
+        try:
+            rows = dict(self._select("SELECT kind, body FROM records WHERE key = ''"))
+        except StoreDamagedError:
+            rows = {}
+        status, ledger = decode("status", rows.get("status")), decode("ledger", rows.get("ledger"))
+        if (backup := read_backup(self._path)) and (backup.is_ahead or not ledger):
+            status, ledger = backup.status or status, backup.ledger
+        return status or Status(), ledger or Ledger()
+
+    def skew_s(self) -> int:
+        """What turns the stored times into wall time, on the machine that wrote them."""
+        with contextlib.suppress(StoreDamagedError):
+            for (body,) in self._select("SELECT body FROM records WHERE kind = 'skew'"):
+                return decode("skew", body) or 0
+        return 0
 
     def events(self, after: int = 0) -> list[tuple[int, Event]]:
         """Each with its serial number, oldest first."""
-        with self._translated():
-            query = "SELECT serial, body FROM events WHERE serial > ? ORDER BY serial"
-            rows = self._db.execute(query, (after,))
-            return [(serial, CODECS["event"].validate_json(body)) for serial, body in rows]
+        rows = self._select("SELECT * FROM events WHERE serial > ? ORDER BY serial", after)
+        return [(serial, event) for serial, body in rows if (event := decode("event", body))]
+
+    def history(self) -> list[Sample]:
+        rows = self._select("SELECT body FROM history ORDER BY ends_at")
+        return [sample for (body,) in rows if (sample := decode("sample", body))]
+
+    def totals(self, after: int = 0) -> list[tuple[int, float, Totals]]:
+        """Each with a serial number and its time, oldest first."""
+        rows = self._select(
+            "SELECT ends_at, json_extract(body, '$.time'), json_extract(body, '$.totals')"
+            " FROM history WHERE ends_at > ? AND json_valid(body) ORDER BY ends_at",
+            after,
+        )
+        return [(n, at, totals) for n, at, body in rows if (totals := decode("totals", body))]
 
     def changes(self, cursor: Cursor) -> dict[str, Any]:
         """The rows that are new to a copy, as JSON's types. It moves the cursor on."""
-        with self._transaction("DEFERRED"):
-            query = "SELECT kind, key, body FROM records ORDER BY rowid"
-            records = {(kind, key): body for kind, key, body in self._db.execute(query)}
-            old, cursor.records = cursor.records, records
+        with self._reading() as db:
+            records, old = _records(db), cursor.records
             found: dict[str, Any] = {
                 "whole": old is None,
                 "records": [
@@ -168,92 +86,177 @@ class SqliteStore:
             }
             for table, key in LOGS.items():
                 query = f"SELECT * FROM {table} WHERE {key} > ? ORDER BY {key}"
-                found[table] = self._db.execute(query, (cursor.after.get(table, 0),)).fetchall()
-                if found[table]:
-                    cursor.after[table] = found[table][-1][0]
+                found[table] = db.execute(query, (cursor.after.get(table, 0),)).fetchall()
+        cursor.records = records
+        cursor.after |= {table: found[table][-1][0] for table in LOGS if found[table]}
         return found
+
+    def _select(self, query: str, *values: object) -> list[Any]:
+        with self._reading() as db:
+            return db.execute(query, values).fetchall()
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[sqlite3.Connection]:
+        with translated(self._path), contextlib.closing(open_for_reading(self._path)) as db:
+            db.execute("BEGIN")
+            yield db
+
+
+class SqliteStore(SqliteReader):
+    """A file that is lost or damaged is set aside, and the next commit fills a new one."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._database = Database(path)
+        self._stored: dict[Key, Any] = {}
+        self._status: Status | None = None  # the latest that was offered, stored or not
+        self._backup, self._saved = Backup(), Backup()
+        self._news: list[Event] = []
+        with contextlib.suppress(StoreError), self._replacing_if_damaged():
+            self._database.open()
+
+    def close(self) -> None:
+        self._database.close()
+
+    def load(self) -> State:
+        rows: dict[Key, str] = {}
+        with (
+            contextlib.suppress(StoreDamagedError),
+            self._replacing_if_damaged(),
+            self._reading() as db,
+        ):
+            rows = {key: body for key, body in _records(db).items() if key[0] in FIELDS}
+        state = decode_state(rows.items(), clock.now())
+        # What could not be read is overwritten or deleted by the next commit.
+        self._stored = dict.fromkeys(rows, UNKNOWN) | {
+            key: value
+            for key, value in values_of(state).items()
+            if rows.get(key) == encode(key[0], value)
+        }
+        backup, has_ledger = read_backup(self._path), decode("ledger", rows.get(("ledger", "")))
+        if backup and (backup.is_ahead or not has_ledger):
+            state = replace(
+                state,
+                ledger=backup.ledger,
+                teardown=backup.teardown,
+                teardown_reason=backup.teardown_reason,
+                rebuilt_at=state.rebuilt_at if has_ledger else clock.now(),
+            )
+        self._saved = backup or Backup()
+        self._backup = Backup(state.ledger, state.teardown, state.teardown_reason)
+        return state
+
+    def commit(self, state: State, events: Sequence[Event]) -> None:
+        self._backup = Backup(state.ledger, state.teardown, state.teardown_reason)
+        with self._backed_up():
+            try:
+                with self._replacing_if_damaged():
+                    self._write(state, events)
+            except StoreDamagedError:
+                self._write(state, events)
+
+    def sync(self) -> None:
+        """Each commit is durable already."""
+
+    def publish(self, status: Status) -> None:
+        self._status = status
+        with self._backed_up(is_commit=False), self._writing() as db:
+            db.execute(UPSERT, ("status", "", encode("status", status)))
+        self._stored["status", ""] = status
+
+    def record(self, sample: Sample) -> None:
+        body = encode("sample", sample)
+        with self._writing() as db:
+            query = "SELECT coalesce(max(ends_at), 0) + ? FROM history"
+            (ends_at,) = db.execute(query, (len(body),)).fetchone()
+            db.execute("INSERT INTO history VALUES (?, ?)", (ends_at, body))
+            db.execute("DELETE FROM history WHERE ends_at < ?", (ends_at - MAX_HISTORY_BYTES,))
 
     def absorb(self, changes: Mapping[str, Any]) -> None:
         """Become a copy of the store that gave them."""
         if not any(changes.values()):
             return
-        with self._transaction("IMMEDIATE"):
+        with self._writing() as db:
             for table in ("records", *LOGS) if changes["whole"] else ():
-                self._db.execute(f"DELETE FROM {table}")
-            self._db.executemany(UPSERT, changes["records"])
-            query = "DELETE FROM records WHERE kind = ? AND key = ?"
-            self._db.executemany(query, changes["deleted"])
+                db.execute(f"DELETE FROM {table}")
+            db.executemany(UPSERT, changes["records"])
+            db.executemany(DELETE, changes["deleted"])
             for (table, key), most in zip(
                 LOGS.items(), (MAX_EVENTS, MAX_HISTORY_BYTES), strict=True
             ):
-                self._db.executemany(
-                    f"INSERT OR REPLACE INTO {table} VALUES (?, ?)", changes[table]
-                )
+                db.executemany(f"INSERT OR REPLACE INTO {table} VALUES (?, ?)", changes[table])
                 query = f"DELETE FROM {table} WHERE {key} < (SELECT max({key}) FROM {table}) - ?"
-                self._db.execute(query, (most,))
+                db.execute(query, (most,))
 
-    def _records(self, kind: str) -> dict[str, Any]:
-        query = "SELECT key, body FROM records WHERE kind = ? ORDER BY rowid"
-        return {k: CODECS[kind].validate_json(body) for k, body in self._db.execute(query, (kind,))}
+    def _write(self, state: State, events: Sequence[Event]) -> None:
+        self._database.check()
+        old, new = self._stored, values_of(state)
+        new["skew", ""] = clock.skew_s()
+        if self._status:
+            new["status", ""] = self._status
+        written = [
+            (*k, encode(k[0], v)) for k, v in new.items() if _differs(old.get(k, UNKNOWN), v)
+        ]
+        deleted, rows = old.keys() - new.keys(), [*self._news, *events]
+        if written or deleted or rows:
+            with self._database.writing() as db:
+                db.executemany(UPSERT, written)
+                db.executemany(DELETE, deleted)
+                bodies = [(encode("event", event),) for event in rows]
+                db.executemany("INSERT INTO events (body) VALUES (?)", bodies)
+                db.execute(
+                    "DELETE FROM events WHERE serial <= (SELECT max(serial) FROM events) - ?",
+                    (MAX_EVENTS,),
+                )
+        self._stored, self._news = new, []
 
-    def _migrate(self) -> None:
-        if self._version() == len(MIGRATIONS):
-            return
-        with self._transaction("IMMEDIATE"):
-            if (version := self._version()) > len(MIGRATIONS):
-                raise ClusterError(f"{self._path} was written by a newer Raytide. Upgrade to it.")
-            for statement in (s for step in MIGRATIONS[version:] for s in step):
-                self._db.execute(statement)
-            self._db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[sqlite3.Connection]:
+        with self._replacing_if_damaged():
+            self._database.check()
+            with self._database.writing() as db:
+                yield db
 
-    def _version(self) -> int:
-        return int(self._db.execute("PRAGMA user_version").fetchone()[0])
-
-    @contextmanager
-    def _transaction(self, mode: str) -> Iterator[None]:
-        with self._translated(), self._db:
-            self._db.execute(f"BEGIN {mode}")
-            yield
-
-    @contextmanager
-    def _translated(self) -> Iterator[None]:
+    @contextlib.contextmanager
+    def _replacing_if_damaged(self) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.OperationalError, OSError) as error:
-            raise ClusterError(f"cannot use {self._path}: {error}") from None
-        except (sqlite3.DatabaseError, ValidationError):
-            raise StoreDamagedError(f"{self._path} is damaged") from None
+        except StoreDamagedError as error:
+            self._stored = {}
+            self._news = [Event(clock.now(), EventKind.CONTROLLER, f"{error}; began a new one")]
+            self._database.set_aside()
+            raise
+
+    @contextlib.contextmanager
+    def _backed_up(self, is_commit: bool = True) -> Iterator[None]:
+        try:
+            yield
+        except StoreError:
+            self._save(replace(self._backup, is_ahead=True, status=self._status))
+            raise
+        if is_commit:
+            self._save(self._backup)
+        elif self._saved.is_ahead:
+            self._save(replace(self._saved, status=self._status))
+
+    def _save(self, backup: Backup) -> None:
+        with contextlib.suppress(OSError):  # the next commit tries again
+            if backup != self._saved:
+                write_backup(self._path, backup)
+                self._saved = backup
 
 
 def open_for_control(path: Path) -> SqliteStore:
     """Open the store; a damaged one is moved aside and begun again."""
-    try:
-        store = SqliteStore(path)
-        try:
-            store.load()
-        except StoreDamagedError:
-            store.close()
-            raise
-    except StoreDamagedError:
-        for file in path.parent.glob(f"{path.name}*"):
-            file.replace(file.with_name(f"damaged-{file.name}"))
-        return SqliteStore(path)
+    store = SqliteStore(path)
+    store.load()
     return store
 
 
-def _kinds(state: State) -> list[tuple[str, Mapping[str, Any]]]:
-    return [
-        ("claim", state.claims),
-        ("batch", state.batches),
-        ("backoff", state.backoffs),
-        ("trial", state.trials),
-        ("ledger", {"": state.ledger}),
-        ("notice", state.notices),
-        ("teardown", {"": state.teardown}),
-        ("teardown_reason", {"": state.teardown_reason}),
-        ("rebuilt_at", {"": state.rebuilt_at}),
-    ]
+def _records(db: sqlite3.Connection) -> dict[Key, str]:
+    query = "SELECT kind, key, body FROM records ORDER BY rowid"
+    return {(kind, key): body for kind, key, body in db.execute(query)}
 
 
-def _encode(kind: str, value: Any) -> str:
-    return CODECS[kind].dump_json(value).decode()
+def _differs(old: object, new: object) -> bool:
+    return old is not new and old != new  # the first test is much the quicker
