@@ -87,3 +87,20 @@ def test_a_bad_option_is_refused_before_the_replay(cli, files, options, message)
     result = cli(*files, *options)
     assert (result.returncode, result.stdout) == (2, "")
     assert message in result.stderr
+
+
+@pytest.mark.parametrize("content", ["cluster_name: mine", "<!doctype html><title>Mine</title>"])
+def test_the_report_overwrites_no_file_of_another_kind(cli, files, tmp_path, content):
+    (tmp_path / "mine").write_text(content)
+    (tmp_path / "r.html").symlink_to("mine")
+    for path in ("mine", "r.html"):
+        result = cli("simulate", "--trace", "t.csv", "--html", path, "cold.yaml")
+        assert (result.returncode, "not an earlier report" in result.stderr) == (2, True)
+    assert (tmp_path / "mine").read_text() == content
+
+
+def test_the_report_replaces_an_empty_file_or_an_earlier_report(cli, files, tmp_path):
+    (tmp_path / "r.html").touch()
+    assert cli(*files, "--html", "r.html").returncode == 0
+    assert cli("simulate", "cold.yaml", "--trace", "t.csv", "--html", "r.html").returncode == 0
+    assert "&lt;b&gt;.yaml" not in (tmp_path / "r.html").read_text()

@@ -40,10 +40,10 @@ def simulate(
 ) -> None:
     if len(files) > MAX_FILES:
         raise UsageError(f"At most {MAX_FILES} cluster files can be compared at once.")
-    configs = [load(file) for file in files]
-    conditions, trace = _conditions(given, configs), read_trace(trace_path)
     if html:
         _check_output(html, [*files, trace_path])
+    configs = [load(file) for file in files]
+    conditions, trace = _conditions(given, configs), read_trace(trace_path)
     with Progress() as progress:
         for warning in trace.warnings:
             progress.line(f"warning: {warning}")
@@ -77,8 +77,18 @@ def _check_output(html: Path, inputs: list[Path]) -> None:
     """Before the replay, which can take minutes."""
     if html.is_dir() or not html.parent.is_dir():
         raise UsageError(f"--html {html}: give a file's path, in a directory that exists.")
-    if html.exists() and any(html.samefile(path) for path in inputs):
+    if not html.is_file():
+        return
+    if any(path.exists() and html.samefile(path) for path in inputs):
         raise UsageError(f"--html {html} would overwrite an input. Give it another path.")
+    # In `--html *.yaml`, the shell makes the first cluster file the report's path.
+    with html.open("rb") as file:
+        start = file.read(1024)
+    if start and not comparison.is_page(start):
+        raise UsageError(
+            f"--html {html} would overwrite a file that is not an earlier report. "
+            "Give the report a path of its own, as in `--html report.html`."
+        )
 
 
 def _conditions(given: Assumptions, configs: Sequence[ClusterConfig]) -> Conditions:

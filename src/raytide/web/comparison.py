@@ -104,6 +104,11 @@ def page(result: Json) -> str:
     )
 
 
+def is_page(start: bytes) -> bool:
+    """Whether a file that starts like this was written from `page`, by any release."""
+    return start.lstrip().startswith(b"<!doctype html>") and b"<title>Simulation of " in start
+
+
 def _overview(result: Json) -> Iterator[Plot]:
     span_s, series = result["window_s"], [config["series"] for config in result["configs"]]
 

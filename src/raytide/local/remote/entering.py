@@ -45,6 +45,8 @@ def copy(site: Site, there: str | None, here: str | None, upward: bool) -> None:
         pairs = sync.sources(replace(files, mounts={there: here}), current_directory(), False)
     for remote, local in pairs.items():
         place = _on_host(site, remote)
+        if not upward and local.resolve() == Path(site.record.source).resolve():
+            raise UsageError(f"This would overwrite the cluster file {local}. Give another target.")
         if not upward:
             sync.fetch(shell, files, place, local, math.inf)
         elif local.exists():
