@@ -103,3 +103,36 @@ def test_what_is_written_reads_back_and_holds_no_formula(read):
     text = write_trace(trace)
     assert read(text).trace == trace
     assert ",@" not in text
+
+
+@pytest.mark.parametrize(
+    ("text", "lines"),
+    [
+        ("submit,duration,count,cpu,gpu,memory\n{}\nTotal,5490,1201,4.5,1,8 GiB", [4]),
+        ("submit,duration,count,cpu,gpu,memory\n{}\n,2745,,,Average\nGrand total:,5490", [4, 5]),
+        ("submit,duration,count,cpu,gpu,memory\ns,(seconds),tasks,cores,,\n{}", [2]),
+    ],
+)
+def test_totals_and_units_are_no_work(read, text, lines):
+    result = read(text.format("0,90,1200,0.5,,8GiB\n86430,5400,,4,1,"))
+    assert result.trace == CLEAN
+    assert [int(warning.split(":")[1]) for warning in result.warnings] == lines
+
+
+def test_a_row_of_units_gives_bare_numbers_their_meaning(read):
+    text = "submit,duration,count,cpu,gpu,memory\n[s],min,,,,GiB\n0,1.5,1200,.5,,8\n86430,90,,4,1,"
+    assert read(text).trace == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("submit,duration,memory_gib\n0,1,n/a", r":2: `memory` must be a number \(in GiB\).*`n/a`"),
+        ("submit,duration_min,cpu\n0,n/a,1", r":2: `duration` must be a number \(in min\)"),
+        ("submit,duration,cpu\ns,weeks,\n0,1,1", r"line 2 gives `duration` the unit `weeks`"),
+        ("submit,duration_s,cpu\ns,min,\n0,1,1", r"in s here, but in min on line 2"),
+    ],
+)
+def test_a_fault_names_the_columns_own_unit(read, text, message):
+    with pytest.raises(ConfigError, match=message):
+        read(text)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from raytide.cli import render
-from raytide.cli.terminal import plain
+from raytide.cli.terminal import one_line
 from raytide.config.document import read_file
 from raytide.config.load import at_home, load_config, parse_config
 from raytide.model.config import ClusterConfig, NodeType
@@ -24,7 +24,7 @@ def warned(config: ClusterConfig) -> ClusterConfig:
 
 def _warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        print(f"warning: {plain(warning)}", file=sys.stderr)
+        print(f"warning: {one_line(warning)}", file=sys.stderr)
 
 
 def highest_price(config: ClusterConfig) -> float:

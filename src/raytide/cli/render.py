@@ -6,18 +6,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from raytide.cli.terminal import plain, write_result
+from raytide.cli.terminal import one_line, plain, write_result
+from raytide.model.demand import PURPOSE_NOTES
 from raytide.model.resources import amounts, describe
 from raytide.model.text import duration, money, plural
 
 Json = dict[str, Any]
 NODES_SHOWN = 40
 MODES = {"read_only": " (read-only)", "dry_run": " (dry run)"}
-KINDS = {
-    "floor": " (request_resources)",
-    "spare": " (spare capacity)",
-    "replacement": " (on a preempted worker)",
-}
 
 
 def show(text: str) -> None:
@@ -30,7 +26,7 @@ def show_json(data: object, one_line: bool = False) -> None:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Aligned columns. Nothing is cut or wrapped, so that it can be searched and piped."""
-    cells = [[str(cell).replace("\n", " ") for cell in row] for row in (header, *rows)]
+    cells = [[one_line(str(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
@@ -41,7 +37,7 @@ def request(waiting: Json) -> str:
         text += f" on {waiting['labels']}"
     if waiting["group"]:
         text += f" in group {waiting['group'][:8]}"
-    return text + KINDS.get(waiting["kind"], "")
+    return text + PURPOSE_NOTES.get(waiting["kind"], "")
 
 
 def spend(status: Json) -> str:
@@ -54,7 +50,7 @@ def spend(status: Json) -> str:
 
 
 def down(status: Json) -> str:
-    why = f": {status['stop_reason']}" if status["stop_reason"] else ""
+    why = f": {one_line(status['stop_reason'])}" if status["stop_reason"] else ""
     return f"{status['name']} is down{why}."
 
 
@@ -81,7 +77,7 @@ def status_page(status: Json) -> str:
         f"Ray {status['ray_address']}, {dashboard}controller {alive}"
     ]
     if status["problems"]:
-        blocks.append("\n".join(f"! {problem['message']}" for problem in status["problems"]))
+        blocks.append("\n".join(map(_problem, status["problems"])))
     if status["nodes"]:
         blocks.append(_nodes(status["nodes"]))
     if status["waiting"]:
@@ -97,7 +93,7 @@ def estimates_note(types: list[str]) -> str:
 
 
 def why_page(why: Json) -> str:
-    blocks = [f"! {problem['message']}" for problem in why["problems"]]
+    blocks = [_problem(problem) for problem in why["problems"]]
     if why["waiting"]:
         blocks.append("Waiting:\n" + waiting_list(why["waiting"]))
     alike: dict[tuple[str, ...], list[Json]] = {}
@@ -119,14 +115,18 @@ def waiting_list(waiting: list[Json]) -> str:
     return "\n".join(_entry(request(one), one) for one in waiting)
 
 
+def _problem(problem: Json) -> str:
+    return f"! {one_line(problem['message'])}"
+
+
 def _name(node: Json) -> str:
     is_same = node["machine"] in (None, node["id"])
     return str(node["id"]) if is_same else f"{node['id']} ({node['machine']})"
 
 
 def _entry(subject: str, reasoned: Json) -> str:
-    advice = f"\n      -> {reasoned['advice']}" if reasoned["advice"] else ""
-    return f"  {subject}\n      {reasoned['reason']}{advice}"
+    advice = f"\n      -> {one_line(reasoned['advice'])}" if reasoned["advice"] else ""
+    return f"  {one_line(subject)}\n      {one_line(reasoned['reason'])}{advice}"
 
 
 def _nodes(nodes: list[Json]) -> str:
@@ -163,4 +163,4 @@ def event_line(event: Json, with_date: bool = False) -> str:
     stamp = time.strftime(
         "%Y-%m-%d %H:%M:%S" if with_date else "%H:%M:%S", time.localtime(event["time"])
     )
-    return f"{stamp}  {event['kind']:<10} {event['message']}".replace("\n", " ")
+    return one_line(f"{stamp}  {event['kind']:<10} {event['message']}")

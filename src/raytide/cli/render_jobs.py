@@ -1,9 +1,11 @@
 """Jobs as text."""
 
+import os
 import shlex
 import time
 
 from raytide.cli.render import Json, bill, table
+from raytide.cli.terminal import one_line
 from raytide.model.job import command_ended
 from raytide.model.text import duration, money, plural
 
@@ -18,7 +20,7 @@ def headline(job: Json) -> str:
     if job["reason"] == command_ended(0).text:
         return f"{ended}."
     own = job["reason_code"] in ("succeeded", "command_failed")
-    return f"{ended}: {job['reason'].rstrip('.')}" + (
+    return f"{ended}: {one_line(job['reason']).rstrip('.')}" + (
         "." if own else f" (code {job['exit_code']})."
     )
 
@@ -55,7 +57,8 @@ def page(job: Json) -> str:
         )
         for attempt in job["attempts"]
     ]
-    blocks = [summary(job), f"Command: {shlex.join(job['command'])}\nCluster: {job['target']}"]
+    command = " ".join(map(_shell_word, job["command"]))
+    blocks = [summary(job), f"Command: {command}\nCluster: {one_line(job['target'])}"]
     if rows:
         blocks.append(table(("ATTEMPT", "START-UP", "RUN", "COST", "RESULT"), rows))
     return "\n\n".join(blocks)
@@ -80,6 +83,14 @@ def listing(jobs: list[Json]) -> str:
         for job in jobs
     ]
     return table(("ID", "STATE", "CODE", "CREATED", "RUN", "COST", "CLUSTER", "COMMAND"), rows)
+
+
+def _shell_word(word: str) -> str:
+    """On one line, and such that bash reads it back as it was."""
+    if word.isprintable():
+        return shlex.quote(word)
+    escaped = os.fsencode(word).decode("latin-1").encode("unicode_escape").decode()
+    return "$'" + escaped.replace("'", "\\'") + "'"
 
 
 def _cost(of: Json) -> str:

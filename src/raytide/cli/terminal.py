@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Self
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 CLEAR_LINE = "\r\x1b[2K"
 
@@ -57,6 +57,11 @@ def held_signals() -> Iterator[None]:
 def plain(text: str) -> str:
     """Names and messages come from users' code, and must not drive the terminal."""
     return CONTROL_CHARACTERS.sub(" ", text)
+
+
+def one_line(text: str) -> str:
+    """For users' text inside a page, where a new line could pass for one of ours."""
+    return plain(text).replace("\n", " ")
 
 
 def write_result(data: bytes) -> None:
@@ -119,7 +124,7 @@ class Progress:
                 if self._footer and not self._mid_line and not self._done.is_set():
                     width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
                     frame = SPINNER[int(time.monotonic() * 10) % len(SPINNER)]
-                    self._write(CLEAR_LINE + f"{frame} {plain(self._footer)}"[: width - 1])
+                    self._write(CLEAR_LINE + f"{frame} {one_line(self._footer)}"[: width - 1])
                     self._drawn = True
 
     def _clear(self) -> None:

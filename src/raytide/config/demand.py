@@ -1,7 +1,9 @@
 """Demand as people type it, or as `status` prints it: `4 x CPU=2, GPU=0.5 on zone=a`."""
 
 import difflib
+import json
 import math
+import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,30 +12,46 @@ from pathlib import Path
 from pydantic_core import PydanticCustomError
 
 from raytide.config.document import read_file
-from raytide.config.fields import near_miss, nearest, spell_resources
+from raytide.config.fields import nearest, spell_resources
 from raytide.errors import ConfigError
 from raytide.model.demand import (
+    PURPOSE_NOTES,
     Constraint,
     Demand,
     Group,
     Layout,
+    Purpose,
     Selector,
     Shape,
     Strategy,
     merged,
 )
-from raytide.model.resources import ACCELERATORS, BYTE_RESOURCES, Amounts, amounts
+from raytide.model.resources import (
+    ACCELERATORS,
+    BYTE_RESOURCES,
+    STANDARD_NAMES,
+    Amounts,
+    amounts,
+    describe_name,
+    near_miss,
+)
 
 MAX_COUNT = 10**9
 MAX_BUNDLES = 100_000
 MAX_REQUESTS = 5_000
 EXAMPLE = "Write it like `4 x CPU=2, memory=8GiB`."
 FLOOR = "request_resources"
+LEAST_BARE_BYTES = 1024  # a smaller number with no unit was more likely meant as GiB
 
 _KIND = re.compile(r"([A-Za-z_ -]+):\s*(?=[\d,_]+\s*[xX×*]|\{|[^=:]+=)(.*)")
-_COUNTED = re.compile(r"(?:(-?\d[\d,_.]*)\s*[xX×*]\s*)?(.*?)(?:\s+on\s+(.*))?", re.IGNORECASE)
-_PAIR = re.compile(r"""["']?([^\s"'=]+?)["']?\s*[=:]\s*["']?([\d.+-][^:="']*)["']?""")
-_CONSTRAINT = re.compile(r"([\w./-]+)\s*(!?=)\s*([\w.|-]*)")
+_COUNTED = re.compile(r"(?:(-?\d[\d,_.]*)\s*[xX×*]\s*)?(.*)")
+_STRING = r'"(?:[^"\\]|\\.)*"'  # as in JSON
+_PAIR = re.compile(
+    rf"""(?:(custom\s+)?({_STRING})|'?([^\s"'=]+?)'?)\s*[=:]\s*["']?([^:="']+)["']?"""
+)
+_VALUE = rf"(?:{_STRING}|[\w:./-]*)"
+_CONSTRAINT = re.compile(rf"({_STRING}|[\w:./-]+)\s*(!?=)\s*({_VALUE}(?:\|{_VALUE})*)")
+_ORIGIN = re.compile(rf"(?: in group (\w+))?({'|'.join(map(re.escape, PURPOSE_NOTES.values()))})?$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,24 +63,26 @@ class Requests:
 
 def read_demand(arguments: Iterable[str]) -> Requests:
     """Each argument is one request, or a file with one on each line."""
-    work, floor, groups = list[Demand](), list[Demand](), list[Group]()
+    work, floor = list[Demand](), list[Demand]()
+    bundles: dict[tuple[str, Strategy], list[Demand]] = {}
     for number, (place, text) in enumerate(_lines(arguments), 1):
         if number > MAX_REQUESTS:
             raise ConfigError(f"{place}: more than {MAX_REQUESTS:,} requests. Use counts.")
         try:
-            kind, demands = _request(text)
+            kind, group, demands = _request(text)
         except ValueError as error:
             raise ConfigError(f"{place}: {error}") from None
         if isinstance(kind, Strategy):
-            groups.append(Group(str(len(groups) + 1), kind, (Layout(merged(demands)),)))
+            bundles.setdefault((group or str(len(bundles) + 1), kind), []).extend(demands)
         else:
             (floor if kind else work).extend(demands)
+    groups = (Group(*key, (Layout(merged(demands)),)) for key, demands in bundles.items())
     return Requests(merged(work), tuple(g for g in groups if g.layouts[0].bundles), merged(floor))
 
 
 def _lines(arguments: Iterable[str]) -> Iterator[tuple[str, str]]:
     for argument in arguments:
-        is_file = 0 < len(argument) < 255 and Path(argument).exists()
+        is_file = os.path.exists(argument)  # noqa: PTH110 - pathlib's raises on a long name
         if not is_file and (re.search(r"[=:{]", argument) or not re.search(r"[./]", argument)):
             yield f"--demand {argument[:60]!r}", argument.strip()
             continue
@@ -70,14 +90,38 @@ def _lines(arguments: Iterable[str]) -> Iterator[tuple[str, str]]:
             text = read_file(Path(argument)).decode("utf-8-sig")
         except UnicodeDecodeError:
             raise ConfigError(f"{argument}: not UTF-8 text. Save the file as UTF-8.") from None
-        lines = [line.partition("#")[0].strip() for line in text.splitlines()]
+        lines = [_split("#", line)[0].strip() for line in text.splitlines()]
         if not any(lines):
             raise ConfigError(f"{argument}: there is no request in it. {EXAMPLE}")
         yield from ((f"{argument}:{n}", line) for n, line in enumerate(lines, 1) if line)
 
 
-def _request(text: str) -> tuple[Strategy | str, list[Demand]]:
-    kind: Strategy | str = ""
+def _split(separator: str, text: str) -> list[str]:
+    """Splits at each match of the pattern that is outside double quotes."""
+    parts, start = [], 0
+    for match in re.finditer(f"{_STRING}|({separator})", text, re.IGNORECASE):
+        if match[1]:
+            parts.append(text[start : match.start()])
+            start = match.end()
+    return [*parts, text[start:]]
+
+
+def _unquoted(text: str) -> str:
+    try:
+        return str(json.loads(text)) if text.startswith('"') else text
+    except ValueError:
+        raise ValueError(f"{text[:40]} is no JSON string. Write a backslash twice.") from None
+
+
+def _request(text: str) -> tuple[Strategy | str, str, list[Demand]]:
+    """Its kind, the id of its placement group if it names one, and what it asks for."""
+    origin = _ORIGIN.search(text)
+    assert origin
+    text, group = text[: origin.start()], origin[1] or ""
+    # `status` does not print a group's strategy, so it is taken to be Ray's default.
+    kind: Strategy | str = Strategy.PACK if group else ""
+    if origin[2] == PURPOSE_NOTES[Purpose.FLOOR]:
+        kind = FLOOR
     match, kinds = _KIND.fullmatch(text), [kind.upper() for kind in (*Strategy, FLOOR)]
     # A resource's name may be followed by a colon too, so only what looks like a kind is one.
     if match and difflib.get_close_matches(match[1].upper(), kinds, cutoff=0.7):
@@ -85,75 +129,93 @@ def _request(text: str) -> tuple[Strategy | str, list[Demand]]:
         if name.lower() != FLOOR and name.upper() not in Strategy.__members__:
             raise ValueError(f"`{name}` is no kind of request. {nearest(name, [*Strategy, FLOOR])}")
         kind = FLOOR if name.lower() == FLOOR else Strategy(name.upper())
-    demands = [_demand(part.strip()) for part in re.split(r"\s\+\s", text)]
+    demands = [_demand(part.strip()) for part in _split(r"\s\+\s", text)]
     if isinstance(kind, Strategy) and sum(demand.count for demand in demands) > MAX_BUNDLES:
         raise ValueError(f"a group may have at most {MAX_BUNDLES:,} bundles.")
     if isinstance(kind, Strategy) and any(len(d.shape.selectors) > 1 for d in demands):
         raise ValueError("a bundle takes one selector. Remove the `else` part.")
-    return kind, demands
+    return kind, group, demands
 
 
 def _demand(text: str) -> Demand:
     match = _COUNTED.fullmatch(text)
     if match is None:
         raise ValueError(f"one request takes one line. {EXAMPLE}")
-    count, resources, where = match.groups()
+    count, (resources, *where) = match[1], _split(r"\s+on\s+", match[2])
     if count and not re.fullmatch(r"\d+|\d{1,3}([,_]\d{3})+", count):
         raise ValueError(f"the count `{count}` must be a whole number, 0 or more.")
     if (count := int(re.sub(r"\D", "", count or "1")[:18])) > MAX_COUNT:
         raise ValueError(f"the count may be at most {MAX_COUNT:,}.")
-    return Demand(Shape(amounts_of(pairs_of(resources)), selectors_of(where or "")), count)
+    given = {} if resources == "{}" else pairs_of(resources)
+    return Demand(Shape(amounts_of(given), selectors_of(" on ".join(where))), count)
 
 
 def selectors_of(text: str) -> tuple[Selector, ...]:
-    return tuple(map(_selector, re.split(r"(?i),?\s+else\s+", text))) if text else ((),)
+    return tuple(map(_selector, _split(r",?\s+else\s+", text))) if text else ((),)
 
 
 def pairs_of(text: str) -> dict[str, str]:
+    """Each amount as it was typed, by the resource's name as Ray spells it."""
     given: dict[str, str] = {}
-    for part in re.split(r"[,;]", text.removeprefix("{").removesuffix("}")):
+    for part in _split("[,;]", text.removeprefix("{").removesuffix("}")):
         if not (pair := _PAIR.fullmatch(part.strip())):
             raise ValueError(f"`{part.strip()[:40]}` is not a resource and its amount. {EXAMPLE}")
-        if pair[1] in given:
-            raise ValueError(f"`{pair[1]}` is given twice. Keep only one.")
-        if meant := near_miss(pair[1]):
-            raise ValueError(f"`{pair[1]}` would be a custom resource. Did you mean `{meant}`?")
-        given[pair[1]] = pair[2].strip()
+        is_custom, name = pair[1], pair[3] or _unquoted(pair[2])
+        if not is_custom and (meant := near_miss(name)):
+            raise ValueError(
+                f"`{name}` would be a custom resource. Did you mean `{meant}`? "
+                f"If not, write `{describe_name(name)}`."
+            )
+        name = name if is_custom else STANDARD_NAMES.get(name.lower(), name)
+        if name in given:
+            raise ValueError(f"`{describe_name(name)}` is given a second time. Keep only one.")
+        given[name] = pair[4].strip()
     return given
 
 
 def amounts_of(given: dict[str, str]) -> Amounts:
-    try:
-        spelt = spell_resources(given)
-    except PydanticCustomError as error:
-        raise ValueError(f"`{(error.context or {})['below'][0]}` {error.message()}") from None
-    return amounts({name: _quantity(name, value) for name, value in spelt.items()})
+    return amounts({name: _quantity(name, text) for name, text in given.items()})
 
 
-def _quantity(name: str, value: str | int) -> float:
-    try:
-        quantity = float(value)
-    except ValueError:
-        quantity = math.nan
+def _quantity(name: str, text: str) -> float:
+    quantity, subject = (
+        _bytes(name, text) if name in BYTE_RESOURCES else _float(text),
+        describe_name(name),
+    )
     if not (quantity == 0 or 1e-4 <= quantity < math.inf):
-        raise ValueError(f"`{name}` must be 0, or a number from 0.0001 up. {EXAMPLE}")
+        raise ValueError(f"`{subject}` must be 0, or a number from 0.0001 up. {EXAMPLE}")
     if name in ACCELERATORS and quantity > 1 and quantity % 1:
-        raise ValueError(f"`{name}` must be a whole number or less than 1, as in Ray.")
-    if name in BYTE_RESOURCES and 0 < quantity < 1024:
-        raise ValueError(f"`{name}` is in bytes. Give it a unit, as in 8GiB.")
+        raise ValueError(f"`{subject}` must be a whole number or less than 1, as in Ray.")
     return quantity
+
+
+def _float(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def _bytes(name: str, text: str) -> float:
+    if exact := re.fullmatch(r"(?i)([\d.]+) *B", text):
+        return _float(exact[1])
+    if 0 < _float(text) < LEAST_BARE_BYTES:
+        raise ValueError(f"`{name}` is in bytes. Give it a unit, as in {text}GiB or {text}B.")
+    try:
+        return _float(str(spell_resources({name: text})[name]))
+    except PydanticCustomError as error:
+        raise ValueError(f"`{name}` {error.message()}") from None
 
 
 def _selector(text: str) -> Selector:
     if text.strip().lower() == "any node":
         return ()
     constraints = []
-    for part in re.split(r"(?i)\s+and\s+|,", text):
+    for part in _split(r"\s+and\s+|,", text):
         if not (match := _CONSTRAINT.fullmatch(part.strip())):
             raise ValueError(
                 f"`{part.strip()[:40]}` is no label test. Write `key=a|b` or `key!=a`."
             )
-        constraints.append(
-            Constraint(match[1], tuple(sorted(match[3].split("|"))), match[2] != "=")
-        )
+        values = sorted(map(_unquoted, _split(r"\|", match[3])))
+        constraints.append(Constraint(_unquoted(match[1]), tuple(values), match[2] != "="))
     return tuple(sorted(constraints))

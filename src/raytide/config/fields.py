@@ -20,10 +20,9 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 
 from raytide.config.document import Document, Location
 from raytide.errors import ConfigError
-from raytide.model.resources import BYTE_RESOURCES, CPU, GPU
+from raytide.model.resources import BYTE_RESOURCES, STANDARD_NAMES
 
 MAX_COUNT = 1_000_000
-_CANONICAL = {name.lower(): name for name in (CPU, GPU, *BYTE_RESOURCES)}
 _BYTES = TypeAdapter(ByteSize)
 
 
@@ -81,19 +80,13 @@ def matching(pattern: str, rule: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def near_miss(resource: str) -> str:
-    """The standard resource that this name was probably meant to be, if any."""
-    near = re.fullmatch(r"(?i)(?:num_?|v)([cg]pu)s?|([cg]pu)s|mem|ram", resource)
-    return ((near[1] or near[2] or "").upper() or "memory") if near else ""
-
-
 def spell_resources(resources: Any) -> Any:
     """`cpu` means CPU, and memory may be written as `8GiB`."""
     if not isinstance(resources, Mapping):
         return resources
     spelt: dict[Any, Any] = {}
     for key, value in resources.items():
-        name = _CANONICAL.get(str(key).lower(), key)
+        name = STANDARD_NAMES.get(str(key).lower(), key)
         if name in spelt:
             raise fault(f"sets {name} a second time. Keep only one.", key)
         if (

@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 from raytide.config import older, schema
 from raytide.config.aws import IGNORED, AwsSection
 from raytide.config.document import Document, parse, read_file
-from raytide.config.fields import near_miss, nearest, validate
+from raytide.config.fields import nearest, validate
 from raytide.config.instance_types import guess_resources
 from raytide.config.node_types import fingerprint, price_or_estimate, sized
 from raytide.config.policy import policy_of
@@ -22,7 +22,7 @@ from raytide.config.schema import DEFAULT_MAX_WORKERS, ClusterFile, ProviderSect
 from raytide.errors import UsageError
 from raytide.model.config import PROVIDER_ENTRY_POINTS, SSH_PROVIDERS, ClusterConfig, NodeType
 from raytide.model.recipe import Recipe
-from raytide.model.resources import amounts
+from raytide.model.resources import amounts, near_miss
 
 TYPES = "available_node_types"
 BUILT_IN = ("process", "kubernetes", *SSH_PROVIDERS)

@@ -5,17 +5,18 @@ import difflib
 import io
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from raytide.config.cells import Dates, Numbers, is_date
-from raytide.config.demand import amounts_of, pairs_of, selectors_of
+from raytide.config.demand import LEAST_BARE_BYTES, amounts_of, pairs_of, selectors_of
 from raytide.config.durations import MAX_S, SECONDS, parse_duration
 from raytide.config.fields import choice, nearest
-from raytide.config.sheet import Sheet, read_sheet
+from raytide.config.sheet import Row, Sheet, read_sheet
 from raytide.errors import ConfigError
 from raytide.model.demand import Shape, Strategy
-from raytide.model.resources import CPU, GPU, quantities
+from raytide.model.resources import BYTE_RESOURCES, CPU, GPU, describe_name, quantities
 from raytide.model.trace import Submission, Trace
 
 MAX_TASKS = 2_000_000
@@ -29,14 +30,16 @@ ALIASES = {
     "gpu": ("gpus", "num_gpus"),
     "memory": ("mem", "ram"),
 }
-BYTE_UNITS = ("bytes", "kb", "kib", "mb", "mib", "gb", "gib", "tb", "tib")
+BYTE_UNITS = ("B", "bytes", "kB", "KiB", "MB", "MiB", "GB", "GiB", "TB", "TiB")
 UNITS = {"submit": tuple(SECONDS), "duration": tuple(SECONDS), "memory": BYTE_UNITS}
 NUMERIC = ("submit", "duration", "count", "cpu", "gpu", "memory")
 NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][+-]?\d\d?)?")
 SERIAL_DATE = re.compile(r"[45]\d{4}([.,]\d+)?")  # days since 1900
+TOTAL = re.compile(r"(?i)(grand |sub-?)?totals?:?")
+SUMMARY = re.compile(r"(?i).*\b((sub)?totals?|sum|summe|gesamt|average|avg|mean|median)\b.*")
 # Each spelling of a heading, with its column and the unit that it gives to bare numbers.
 HEADINGS = {
-    f"{name}{unit}".replace("_", ""): (column, unit)
+    f"{name}{unit}".replace("_", "").lower(): (column, unit)
     for column in COLUMNS
     for name in (column, *ALIASES.get(column, ()))
     for unit in ("", *UNITS.get(column, ()))
@@ -57,7 +60,7 @@ def read_trace(path: Path) -> TraceFile:
     line = sheet.header[0]
     try:
         reader, rows, tasks = _Reader(sheet), [], 0
-        for line, cells in sheet.rows:
+        for line, cells in reader.rows:
             rows.append((reader.read(cells), line))
             if (tasks := tasks + rows[-1][0].count) > MAX_TASKS:
                 raise ValueError(f"this makes more than the limit of {MAX_TASKS:,} tasks.")
@@ -72,7 +75,7 @@ def read_trace(path: Path) -> TraceFile:
         raise ConfigError(f"{path}:{line}: {error}") from None
     return TraceFile(
         tuple(replace(row, at_s=round(row.at_s - first.at_s, 3)) for row, _ in rows),
-        tuple(f"{path}:{sheet.header[0]}: the column `{h}` is ignored." for h in reader.ignored),
+        tuple(f"{path}:{line}: {text}" for line, text in reader.warnings),
     )
 
 
@@ -93,7 +96,9 @@ class _Reader:
                 close = difflib.get_close_matches(column, self.ignored, n=1)
                 fix = f"Is it `{close[0]}`? Rename that." if close else "Add it."
                 raise ValueError(f"the column `{column}` is missing. {fix}")
-        rows = [self._by_column(cells) for _, cells in sheet.rows]
+        self.warnings = [(sheet.header[0], f"the column `{h}` is ignored.") for h in self.ignored]
+        self.rows = list(self._rows_of_work(sheet.rows))
+        rows = [self._by_column(cells) for _, cells in self.rows]
         times = [row["submit"] for row in rows]
         self._dates = Dates(times) if times and is_date(times[0]) else None
         numeric = NUMERIC[1:] if self._dates else NUMERIC
@@ -126,6 +131,40 @@ class _Reader:
         self._last_s = times[0] if times[0] < SECONDS["day"] else 0.0
         return Submission(*times, shape, int(count), group)
 
+    def _rows_of_work(self, rows: list[Row]) -> Iterator[Row]:
+        """Leaves out what a spreadsheet has around the work: a row of units, and totals."""
+        for row in rows:
+            line, cells = row
+            has_time = re.search(r"\d", self._by_column(cells)["submit"])
+            if row is rows[0] and not has_time and self._take_units(line, cells):
+                self.warnings.append((line, "this row is read as the columns' units, not as work."))
+            elif (not has_time and any(map(SUMMARY.fullmatch, cells))) or (
+                row is rows[-1] and any(map(TOTAL.fullmatch, cells))
+            ):
+                self.warnings.append((line, "this row sums up others, and is skipped."))
+            else:
+                yield row
+
+    def _take_units(self, line: int, cells: list[str]) -> bool:
+        """Whether this is a row of units. To skip one unread could turn minutes into seconds."""
+        row = self._by_column(cells)
+        if any(re.search(r"\d", row[column]) for column in NUMERIC):
+            return False
+        for column in UNITS:
+            word = _key(row[column])
+            if not word or re.fullmatch(r"units?|text|(date|time|stamp|iso|[ymd]{6,})+", word):
+                continue
+            if (known := HEADINGS.get(column + word)) is None:
+                raise ValueError(
+                    f"line {line} gives `{column}` the unit `{row[column][:40]}`. "
+                    + nearest(word, UNITS[column])
+                )
+            unit, headed = known[1], self._units[column]
+            if headed and SECONDS.get(headed, headed) != SECONDS.get(unit, unit):
+                raise ValueError(f"`{column}` is in {headed} here, but in {unit} on line {line}.")
+            self._units[column] = unit
+        return True
+
     def _add_column(self, place: int, heading: str) -> None:
         if _key(heading) in HEADINGS:
             column, unit = HEADINGS[_key(heading)]
@@ -142,7 +181,8 @@ class _Reader:
     def _number(self, column: str, cell: str) -> float:
         plain = self._numbers.plain(cell)
         if not NUMBER.fullmatch(plain) or float(plain) == math.inf:
-            raise ValueError(f"`{column}` must be a number, 0 or more, and is `{cell[:40]}`.")
+            unit = f" (in {self._units[column]})" if self._units.get(column) else ""
+            raise ValueError(f"`{column}` must be a number{unit}, 0 or more, and is `{cell[:40]}`.")
         return float(plain)
 
     def _time(self, column: str, cell: str) -> float:
@@ -153,7 +193,7 @@ class _Reader:
             raise ValueError(f"`submit` is `{cell[:40]}`, but {like} in the first row.")
         if column == "submit" and self._dates:
             return self._dates.seconds(cell)
-        if re.search(r":|[a-zA-Z]$", cell):
+        if re.search(r":|[a-zA-Z]$", cell) and (re.search(r"\d", cell) or not self._units[column]):
             try:
                 return parse_duration(self._numbers.plain(cell))
             except ValueError as error:
@@ -173,10 +213,10 @@ class _Reader:
                 continue
             if name in given:
                 raise ValueError(f"`{name}` is also in `resources`. Keep only one.")
-            if column == "memory" and cell[-1].isalpha():
+            if column == "memory" and cell[-1].isalpha() and re.search(r"\d", cell):
                 given[name] = self._numbers.plain(cell)
             else:
-                unit = self._units[column].removesuffix("bytes")
+                unit = self._units[column].replace("bytes", "B")
                 amount = self._number(column, cell)
                 given[name] = f"{amount:f}{unit}" if unit or amount % 1 else f"{amount:.0f}"
         if not (resources := amounts_of(given)):
@@ -205,11 +245,19 @@ def row_of(submission: Submission) -> dict[str, object]:
         "count": submission.count,
         "cpu": resources.pop(CPU, None),
         "gpu": resources.pop(GPU, None),
-        "memory": round(resources.pop("memory", 0)) or None,
-        "resources": "; ".join(f"{name}={amount}" for name, amount in resources.items()) or None,
+        "memory": resources.pop("memory", None),
+        "resources": "; ".join(
+            f"{describe_name(name)}={_written(name, n)}" for name, n in resources.items()
+        )
+        or None,
         "labels": submission.shape.where or None,
         "group": submission.group,
     }
+
+
+def _written(name: str, quantity: float) -> str:
+    needs_unit = name in BYTE_RESOURCES and (quantity < LEAST_BARE_BYTES or quantity % 1)
+    return f"{quantity}B" if needs_unit else str(quantity)
 
 
 def write_trace(trace: Trace) -> str:
@@ -217,6 +265,8 @@ def write_trace(trace: Trace) -> str:
     writer = csv.DictWriter(text, COLUMNS, lineterminator="\n")
     writer.writeheader()
     for row in map(row_of, trace):
+        if isinstance(memory := row["memory"], int | float):
+            row["memory"] = _written("memory", memory)
         # A spreadsheet would run a cell that starts like a formula. Reading drops the space.
         writer.writerow(
             {k: re.sub(r"^(?=[=+@-])", " ", v) if isinstance(v, str) else v for k, v in row.items()}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from raytide.model.resources import Amounts, describe
+from raytide.model.text import quoted
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -15,7 +16,8 @@ class Constraint:
     negated: bool = False
 
     def __str__(self) -> str:
-        return f"{self.key}{'!=' if self.negated else '='}{'|'.join(self.values)}"
+        values = "|".join(value and quoted(value) for value in self.values)
+        return f"{quoted(self.key)}{'!=' if self.negated else '='}{values}"
 
 
 Selector = tuple[Constraint, ...]
@@ -89,6 +91,14 @@ class Purpose(StrEnum):
     FLOOR = "floor"  # request_resources: a size for the cluster, whatever runs on it
     SPARE = "spare"  # room that the policy keeps free
     REPLACEMENT = "replacement"  # room for the work on a node that is being preempted
+
+
+# What is printed after a request to say whose it is. `plan --demand` reads it back.
+PURPOSE_NOTES = {
+    Purpose.FLOOR: " (request_resources)",
+    Purpose.SPARE: " (spare capacity)",
+    Purpose.REPLACEMENT: " (on a preempted worker)",
+}
 
 
 @dataclass(frozen=True, slots=True, order=True)

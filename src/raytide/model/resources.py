@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from functools import lru_cache
 
+from raytide.model.text import quoted
+
 UNIT = 10_000
 # The largest quantity that a node may declare. Times UNIT, it leaves room in 64 bits.
 MAX_QUANTITY = 10**14
@@ -18,6 +20,7 @@ IMPLICIT_PREFIX = "node:__internal_implicit_resource_"
 # Work inside a placement group asks for resources like these, which only its bundles provide.
 GROUP_RESOURCE = re.compile(r"_group_(\d+_)?[0-9a-f]{36}$")
 BYTE_RESOURCES = ("memory", "object_store_memory")
+STANDARD_NAMES = {name.lower(): name for name in (CPU, GPU, *BYTE_RESOURCES)}
 
 # Sorted pairs without zeros, so that equal things compare and hash alike.
 Amounts = tuple[tuple[str, int], ...]
@@ -52,14 +55,28 @@ def is_accelerated(of: Amounts) -> bool:
     return any(name in ACCELERATORS for name, _ in of)
 
 
+def near_miss(resource: str) -> str:
+    """The standard resource that this name was probably meant to be, if any."""
+    near = re.fullmatch(r"(?i)(?:num_?|v)([cg]pu)s?|([cg]pu)s|mem|ram", resource)
+    return ((near[1] or near[2] or "").upper() or "memory") if near else ""
+
+
+def describe_name(name: str) -> str:
+    """To Ray, `cpu` and `num_gpus` are custom resources, which a reader would not expect."""
+    if near_miss(name) or STANDARD_NAMES.get(name.lower(), name) != name:
+        return f'custom "{name}"'
+    return quoted(name)
+
+
 def describe_amount(name: str, amount: int) -> str:
     quantity = amount / UNIT
     if name not in BYTE_RESOURCES:
-        return f"{quantity:.10g}"
+        return f"{quantity:.15g}"
     if quantity >= 2**30:
         return f"{round(quantity / 2**30, 2):g} GiB"
-    return f"{round(quantity / 2**20, 2):g} MiB" if quantity >= 2**20 else f"{quantity:.0f} B"
+    return f"{round(quantity / 2**20, 2):g} MiB" if quantity >= 2**20 else f"{quantity:.15g} B"
 
 
 def describe(of: Amounts) -> str:
-    return "{" + ", ".join(f"{name}: {describe_amount(name, n)}" for name, n in of) + "}"
+    pairs = (f"{describe_name(name)}: {describe_amount(name, n)}" for name, n in of)
+    return "{" + ", ".join(pairs) + "}"

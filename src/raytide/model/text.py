@@ -1,4 +1,16 @@
-"""How numbers read in reasons, events and tables."""
+"""How numbers and names read in reasons, events and tables."""
+
+import json
+import re
+
+_BARE_NAME = re.compile(r"\w[\w:./-]*")
+
+
+def quoted(name: str) -> str:
+    """A user's name, as a JSON string if it could be taken for syntax or drive a terminal."""
+    if _BARE_NAME.fullmatch(name):
+        return name
+    return json.dumps(name, ensure_ascii=not name.isprintable())
 
 
 def money(dollars: float) -> str:

@@ -10,7 +10,7 @@ from itertools import dropwhile
 
 from raytide.model.demand import Shape
 from raytide.model.history import Sample
-from raytide.model.resources import CPU, GPU, UNIT, Amounts
+from raytide.model.resources import ACCELERATORS, CPU, UNIT, Amounts
 from raytide.model.trace import Submission, Trace
 
 ONE_CPU = Shape(((CPU, UNIT),))  # what a task asks for by default
@@ -132,8 +132,9 @@ def _explain(
             change(shape, count)
     for shape in sorted(placed, key=lambda shape: shape.resources, reverse=True):
         change(shape, min(rest[name] // amount for name, amount in shape.resources))
-    if rest[GPU] > UNIT and rest[GPU] % UNIT:  # no single request can ask for that
-        change(Shape(((GPU, rest[GPU] % UNIT),)), 1)
+    for name in ACCELERATORS:
+        if rest[name] > UNIT and rest[name] % UNIT:  # no single request can ask for that
+            change(Shape(((name, rest[name] % UNIT),)), 1)
     if +rest:
         change(Shape(tuple(sorted((+rest).items()))), 1)
     return +held
