@@ -96,7 +96,7 @@ class Cluster:
 
 
 class Inline:
-    def start(self, work, done):
+    def start(self, call, work, done):
         done(work(), None)
 
 

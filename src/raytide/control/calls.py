@@ -4,44 +4,17 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
-from raytide.errors import RaytideError
+from raytide.errors import ClusterError, RaytideError
 
 MAX_ERROR_CHARS = 500
+# A thread cannot be ended from outside, so a call that hangs keeps its thread until it returns.
+MAX_HUNG_CALLS = 200  # in the whole process
+MAX_HUNG_IN_A_ROW = 64  # of one kind and one cluster, after which it is tried ever more rarely
+MAX_PAUSE_S = 900.0
 
-
-class Runner(Protocol):
-    """Where background work runs: on threads, or in a simulator's virtual time."""
-
-    def start(self, work: Callable[[], Any], done: Callable[[Any, Exception | None], None]) -> None:
-        """Run `work` without blocking, then give `done` its result or its error."""
-        ...
-
-
-class ThreadRunner:
-    """Daemon threads: a call that hangs for good must not keep the process from ending."""
-
-    def __init__(self) -> None:
-        self._wake = threading.Event()
-
-    def wait(self, seconds: float) -> None:
-        """Sleep, but only until some call ends."""
-        self._wake.wait(seconds)
-        self._wake.clear()
-
-    def wake(self) -> None:
-        self._wake.set()
-
-    def start(self, work: Callable[[], Any], done: Callable[[Any, Exception | None], None]) -> None:
-        def run() -> None:
-            try:
-                done(work(), None)
-            except Exception as error:  # noqa: BLE001 - whatever it is, it is that call's result
-                done(None, error)
-            self._wake.set()
-
-        threading.Thread(target=run, daemon=True).start()
+Done = Callable[[Any, Exception | None], None]
 
 
 @dataclass(eq=False, slots=True)
@@ -52,6 +25,78 @@ class Call:
     deadline: float
     value: Any = None
     error: str = ""
+
+
+class Runner(Protocol):
+    """Where background work runs: on threads, or in a simulator's virtual time."""
+
+    def start(self, call: Call, work: Callable[[], Any], done: Done) -> None:
+        """Run `work` without blocking, then give `done` its result or its error."""
+        ...
+
+
+class ThreadRunner:
+    """Daemon threads: a call that hangs for good must not keep the process from ending.
+
+    It outlives the controllers that use it, so this is where their hung calls are bounded.
+    """
+
+    _lock: ClassVar = threading.Lock()
+    _running: ClassVar[dict[Call, "ThreadRunner"]] = {}  # in the whole process, oldest first
+
+    def __init__(self) -> None:
+        self._answered: dict[str, float] = {}  # by kind: when the latest call to return began
+        self._wake = threading.Event()
+
+    def wait(self, seconds: float) -> None:
+        """Sleep, but only until some call ends."""
+        self._wake.wait(seconds)
+        self._wake.clear()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def start(self, call: Call, work: Callable[[], Any], done: Done) -> None:
+        def run() -> None:
+            value, failure = None, None
+            try:
+                value = work()
+            except Exception as error:  # noqa: BLE001 - whatever it is, it is that call's result
+                failure = error
+            finally:
+                with self._lock:
+                    del self._running[call]
+                    self._answered[call.kind] = max(call.began_at, self._answered.get(call.kind, 0))
+            done(value, failure)
+            self._wake.set()
+
+        with self._lock:
+            if refusal := self._refusal(call):
+                done(None, ClusterError(refusal))
+                self._wake.set()
+            else:
+                threading.Thread(target=run, daemon=True).start()
+                self._running[call] = self
+
+    def _refusal(self, call: Call) -> str:
+        """Why the call is not made. Kinds and clusters that have no hung call are never held up."""
+        now = call.began_at
+        alike = [c for c, by in self._running.items() if by is self and c.kind == call.kind]
+        if not (hung := [other for other in alike if other.deadline <= now]):
+            return ""
+        if sum(other.deadline <= now for other in self._running) >= MAX_HUNG_CALLS:
+            return (
+                f"{MAX_HUNG_CALLS} earlier calls are still hung, so no {call.kind} call is made "
+                "until some return. If they never do, restart this Raytide process"
+            )
+        in_a_row = [other for other in hung if other.began_at > self._answered.get(call.kind, -1)]
+        if len(in_a_row) < MAX_HUNG_IN_A_ROW:
+            return ""
+        # Hung calls may never return, so only a new one can show that the other side is back.
+        pause_s = min((alike[-1].began_at - in_a_row[0].began_at) / 2, MAX_PAUSE_S)
+        if now >= alike[-1].began_at + pause_s:
+            return ""
+        return f"the last {len(in_a_row)} {call.kind} calls are still hung; the next is tried later"
 
 
 class Calls:
@@ -65,7 +110,9 @@ class Calls:
         self, kind: str, subject: Any, work: Callable[[], Any], now: float, timeout_s: float
     ) -> None:
         call = Call(kind, subject, now, now + timeout_s)
-        self._runner.start(work, lambda value, error: self._ended.append((call, value, error)))
+        self._runner.start(
+            call, work, lambda value, error: self._ended.append((call, value, error))
+        )
         self._open[call] = None
 
     def subjects(self, kind: str) -> list[Any]:

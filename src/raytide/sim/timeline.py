@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-Done = Callable[[Any, Exception | None], None]
+from raytide.control.calls import Call, Done
 
 
 class Timeline:
@@ -47,7 +47,7 @@ class VirtualRunner:
         self.has_news = False
         self.unanswered = 0
 
-    def start(self, work: Callable[[], Any], done: Done) -> None:
+    def start(self, call: Call, work: Callable[[], Any], done: Done) -> None:
         def arrive() -> None:
             if not self._survives():
                 return
