@@ -1,6 +1,7 @@
 """When a worker that runs gets files or set-up again. Its shell is stood in for."""
 
 import json
+import threading
 
 import pytest
 
@@ -8,7 +9,7 @@ from raytide.bootstrap.node import Node
 from raytide.config.load import parse_config
 from raytide.errors import ClusterError
 from raytide.model import provider as tags
-from raytide.model.provider import Machine, ProviderContext
+from raytide.model.provider import Machine, ProviderContext, Queue
 from raytide.providers import bootstrapped
 from tests.waiting import wait_for
 
@@ -99,3 +100,21 @@ def test_a_failure_is_reported_and_tried_again_and_costs_no_worker(head):
     head.fault = None
     assert not head.provider.list()[0].stopped
     assert ("run_setup" in head.settle(), head.provider.trouble()) == (True, "")
+
+
+def test_machines_that_wait_for_a_set_up_slot_are_listed_as_queued(head, monkeypatch):
+    begun, may_end = [], threading.Event()
+    machines = [Machine(f"new-{n}", head.tags, address="nowhere") for n in range(70)]
+    monkeypatch.setattr(Node, "set_up", lambda node, _: (begun.append(node.id), may_end.wait()))
+    monkeypatch.setattr(head, "list", lambda: machines)
+
+    def queued():
+        return {machine.id for machine in head.provider.list() if machine.queue is Queue.SET_UP}
+
+    try:
+        wait_for(lambda: (len(queued()), len(begun)) == (6, bootstrapped.AT_ONCE))
+        assert queued().isdisjoint(begun)
+    finally:
+        may_end.set()
+    head.settle()
+    assert (len(begun), queued()) == (70, set())

@@ -90,9 +90,10 @@ class PodCache:
         with self._lock:
             touched = set(self._by_cluster)
             self._unseen = {uid: own for uid, own in self._unseen.items() if own[1] > began}
+            before = {uid: pod for known in self._by_cluster.values() for uid, pod in known.items()}
             self._by_cluster, self._cluster_of = {}, {}
             for pod in (*(own[0] for own in self._unseen.values()), *pods):
-                self._put(pod)
+                self._put(pod.following(before.get(pod.uid), time.time()))
             touched |= set(self._by_cluster)
         self.trouble = ""
         self._tried.set()
@@ -107,6 +108,7 @@ class PodCache:
         with self._lock:
             self._unseen.pop(pod.uid, None)
             before = self._remove(pod.uid)
+            pod = pod.following(before, time.time())
             if kind == "DELETED":
                 self._tombstones[pod.uid] = None
                 if len(self._tombstones) > MAX_TOMBSTONES:

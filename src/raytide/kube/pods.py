@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from raytide.files import gist_of
 from raytide.kube.names import NODE_TYPE, PORTS, Json, seconds_of
-from raytide.model.provider import TAG_KIND, TAG_UID, Machine
+from raytide.model.provider import TAG_KIND, TAG_UID, Machine, Queue
 
 AUTH_VARIABLES = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN")
 HOPELESS = ("InvalidImageName", "ErrImageNeverPull")
@@ -19,9 +19,11 @@ DOUBTFUL = (
 DOUBT_S = 60.0
 # Long enough for a node autoscaler to bring a node.
 UNSCHEDULABLE_TIMEOUT_S = 300.0
+DEFAULT_SCHEDULER = "default-scheduler"
 
 
 class Snag(Enum):
+    QUEUED = auto()
     UNSCHEDULABLE = auto()
     DOUBTFUL = auto()
     HOPELESS = auto()
@@ -46,6 +48,8 @@ class Pod:
     snag: Snag | None = None
     snag_text: str = ""
     snag_since: float = 0.0
+    admitted_at: float = 0.0  # when it was seen to leave a queue
+    unready: str = ""  # why Kubernetes does not count it as ready
     # Of a head only.
     auth: tuple[Json, ...] = ()
     ports: tuple[int, ...] = ()
@@ -59,22 +63,34 @@ class Pod:
     def is_head(self) -> bool:
         return self.role == "head"
 
+    def following(self, before: "Pod | None", now: float) -> "Pod":
+        """Note when it left a queue, which the pod itself does not say.
+
+        `PodScheduled` stays false when a gate is lifted, so its time stays that of the creation.
+        """
+        if before is None:
+            return self
+        is_admitted = before.snag is Snag.QUEUED and self.snag is not Snag.QUEUED
+        return replace(self, admitted_at=now if is_admitted else before.admitted_at)
+
     def cannot_start(self, now: float) -> bool:
         doubted = self.snag is Snag.DOUBTFUL and now - self.snag_since >= DOUBT_S
         return doubted or self.snag is Snag.HOPELESS
 
 
 def machine_of(pod: Pod, now: float, unschedulable_timeout_s: float) -> Machine:
-    waited = now - pod.snag_since >= unschedulable_timeout_s
+    waited = now - max(pod.snag_since, pod.admitted_at) >= unschedulable_timeout_s
     sold_out = pod.snag is Snag.UNSCHEDULABLE and waited
     return Machine(
         pod.name,
         pod.labels,
         stopped=bool(pod.ended) or pod.cannot_start(now) or sold_out,
-        detail=pod.ended or pod.snag_text,
+        detail=pod.ended or pod.snag_text or pod.unready,
         address="" if pod.shares_ip else pod.ip,
         preempt_at=pod.deleted_at,  # an eviction is a notice
         sold_out=sold_out,
+        queue=Queue.PROVIDER if pod.snag is Snag.QUEUED else None,
+        unready=bool(pod.unready),
     )
 
 
@@ -86,7 +102,7 @@ def read_pod(body: Json) -> Pod:
     states = status.get("containerStatuses", ())
     own: Json = next((state for state in states if state["name"] == ray["name"]), {})
     running, crashed = own.get("state", {}).get("running"), own.get("lastState", {})
-    snag, snag_text, snag_since = _snag(status, conditions, own)
+    snag, snag_text, snag_since = _snag(spec, status, conditions, own)
     is_head = _role(labels) == "head"
     # Anyone may write this, and the cache is everyone's.
     ports = re.fullmatch(
@@ -111,6 +127,7 @@ def read_pod(body: Json) -> Pod:
         snag=snag,
         snag_text=snag_text[:400],
         snag_since=_moment(snag_since, created_at),
+        unready=_unreadiness(conditions.get("Ready", {}))[:400],
         auth=tuple(v for v in ray.get("env", ()) if is_head and v["name"] in AUTH_VARIABLES),
         ports=tuple(map(int, ports.groups())) if ports else (),
         has_autoscaler=is_head and any(c["name"] == "autoscaler" for c in spec["containers"][1:]),
@@ -145,9 +162,35 @@ def _exit(terminated: Json) -> str:
     return f"it exited with code {terminated.get('exitCode')}" + (f": {output}" if output else "")
 
 
-def _snag(status: Json, conditions: dict[str, Json], own: Json) -> tuple[Snag | None, str, str]:
+def _unreadiness(ready: Json) -> str:
+    if ready.get("status", "True") == "True":
+        return ""
+    cause = ready.get("message") or ready.get("reason")
+    return f"its pod is Ready={ready['status']}" + (f": {cause}" if cause else "")
+
+
+def _queue(spec: Json, scheduled: Json) -> str:
+    """What the pod waits for, if no scheduler has looked for a node for it yet."""
+    gates = ", ".join(gate["name"] for gate in spec.get("schedulingGates") or ())
+    if gates or scheduled.get("reason") == "SchedulingGated":
+        return f"SchedulingGated: {gates or scheduled.get('message', '')}".removesuffix(": ")
+    # A batch scheduler, such as Volcano, leaves a pod untouched until its turn comes.
+    scheduler = spec.get("schedulerName", DEFAULT_SCHEDULER)
+    is_untouched = not scheduled and not spec.get("nodeName")
+    return (
+        f"it waits for the scheduler {scheduler}"
+        if is_untouched and scheduler != DEFAULT_SCHEDULER
+        else ""
+    )
+
+
+def _snag(
+    spec: Json, status: Json, conditions: dict[str, Json], own: Json
+) -> tuple[Snag | None, str, str]:
     scheduled = conditions.get("PodScheduled", {})
     since = scheduled.get("lastTransitionTime", "")
+    if queue := _queue(spec, scheduled):
+        return Snag.QUEUED, queue, since
     if scheduled.get("reason") == "Unschedulable":
         return Snag.UNSCHEDULABLE, f"Unschedulable: {scheduled.get('message', '')}", since
     # A sidecar's trouble is no reason to end a Ray that runs.

@@ -3,6 +3,7 @@
 import time
 
 from raytide.kube.names import LEGACY_CLUSTER, Json, stamp_of
+from raytide.kube.pods import Snag
 from raytide.model.plan import EventKind
 from raytide.operator.cluster_status import View, kuberay_status, legacy_status
 from raytide.operator.keeper import Keeper
@@ -65,7 +66,8 @@ class Reporter:
         for event in store.take_fresh_events():
             is_alarming = event.kind in ALARMING
             keeper.fleet.events.post(keeper.owner, event.kind.title(), event.message, is_alarming)
-        is_stuck = "head" in view.troubles or (view.head and view.head.snag)
+        has_snag = view.head and view.head.snag not in (None, Snag.QUEUED)
+        is_stuck = "head" in view.troubles or has_snag
         keeper.warn_of("HeadFailed", view.head_trouble if is_stuck else "")
         keeper.warn_of("InvalidSpec", " ".join(view.refusals))
         keeper.warn_of("FieldsIgnored", " ".join(spec.ignored) if spec else "")

@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
@@ -19,7 +19,7 @@ from raytide.files import write_private
 from raytide.model import provider as tags
 from raytide.model.cloud import Cloud
 from raytide.model.config import ClusterConfig
-from raytide.model.provider import LaunchRequest, LaunchResult, Machine, ProviderContext
+from raytide.model.provider import LaunchRequest, LaunchResult, Machine, ProviderContext, Queue
 from raytide.model.recipe import RAY_VERSION
 from raytide.model.text import plural
 from raytide.providers.hosts import Hosts
@@ -32,6 +32,7 @@ FILES_EVERY_S, MAX_PAUSE_S, RETRY_UPDATE_S = 15.0, 10.0, 120.0
 class Work:
     stage: str = "waiting for SSH"
     failure: str = ""
+    is_queued: bool = False  # it waits for one of the AT_ONCE set-ups to end
     node: Node | None = None
     cancelled: threading.Event = field(default_factory=threading.Event)
     done: threading.Event = field(default_factory=threading.Event)
@@ -124,6 +125,9 @@ class Bootstrapped:
             threading.Thread(target=self._run, args=(machine, work, has), daemon=True).start()
         if work is None or has is not None:
             return machine
+        if work.is_queued:
+            detail = f"waiting its turn, since {AT_ONCE} workers are set up at a time"
+            return replace(machine, queue=Queue.SET_UP, detail=detail)
         return replace(machine, stopped=bool(work.failure), detail=work.failure or work.stage)
 
     def _is_behind(self, has: Has) -> bool:
@@ -154,7 +158,7 @@ class Bootstrapped:
         tries = drops = 0
         while not work.cancelled.wait(min(0.5 * tries, MAX_PAUSE_S)):
             tries += 1
-            with self._slots:
+            with self._turn(work):
                 try:
                     if node.has_started():
                         return ""
@@ -170,6 +174,17 @@ class Bootstrapped:
                     if (drops := drops + 1) == MAX_DROPS:
                         raise
         return ""
+
+    @contextlib.contextmanager
+    def _turn(self, work: Work) -> Iterator[None]:
+        if not self._slots.acquire(blocking=False):
+            work.is_queued = True
+            self._slots.acquire()
+            work.is_queued = False
+        try:
+            yield
+        finally:
+            self._slots.release()
 
     def _update(self, node: Node, machine: Machine, has: Has) -> str:
         """Set-up may read the files. A worker whose type was edited is being replaced anyway."""

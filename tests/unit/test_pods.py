@@ -1,0 +1,56 @@
+"""What the status of a pod says about its worker."""
+
+import pytest
+
+from raytide.kube.names import seconds_of
+from raytide.kube.pods import UNSCHEDULABLE_TIMEOUT_S, machine_of, read_pod
+from raytide.model.provider import Queue
+
+CREATED = "2026-01-01T00:00:00Z"
+AN_HOUR_LATER = seconds_of(CREATED) + 3600
+
+
+def pod(*conditions, **spec):
+    return read_pod(
+        {
+            "metadata": {"name": "p", "namespace": "n", "uid": "u", "creationTimestamp": CREATED},
+            "spec": {"containers": [{"name": "ray"}], **spec},
+            "status": {"conditions": [{"lastTransitionTime": CREATED, **c} for c in conditions]},
+        }
+    )
+
+
+def unscheduled(reason):
+    return {"type": "PodScheduled", "status": "False", "reason": reason}
+
+
+def machine(of, now=AN_HOUR_LATER):
+    return machine_of(of, now, UNSCHEDULABLE_TIMEOUT_S)
+
+
+@pytest.mark.parametrize(
+    ("queued", "cause"),
+    [
+        (pod(unscheduled("SchedulingGated")), "SchedulingGated"),
+        (pod(schedulingGates=[{"name": "kueue.x-k8s.io/admission"}]), "kueue.x-k8s.io/admission"),
+        (pod(schedulerName="volcano"), "volcano"),
+    ],
+)
+def test_a_pod_that_waits_for_admission_is_queued_with_its_cause(queued, cause):
+    assert (machine(queued).queue, machine(queued).stopped) == (Queue.PROVIDER, False)
+    assert cause in machine(queued).detail
+
+
+def test_an_admitted_pod_gets_the_whole_time_for_a_node_to_come():
+    waiting = pod(unscheduled("Unschedulable"))
+    admitted = waiting.following(pod(unscheduled("SchedulingGated")), AN_HOUR_LATER)
+    admitted = waiting.following(admitted, AN_HOUR_LATER + 100)
+    assert not machine(admitted, AN_HOUR_LATER + UNSCHEDULABLE_TIMEOUT_S - 1).sold_out
+    assert machine(admitted, AN_HOUR_LATER + UNSCHEDULABLE_TIMEOUT_S).sold_out
+
+
+@pytest.mark.parametrize("status", ["True", "False", "Unknown"])
+def test_readiness_is_passed_on_and_never_stops_the_machine(status):
+    seen = machine(pod({"type": "Ready", "status": status, "message": "its node is away"}))
+    assert (seen.unready, seen.stopped) == (status != "True", False)
+    assert ("its node is away" in seen.detail) == seen.unready
