@@ -118,6 +118,37 @@ def test_a_killed_worker_is_replaced(cluster, driver):
     assert any("died" in e["message"] and first in e["nodes"] for e in cluster.events("terminate"))
 
 
+@pytest.mark.slow
+def test_a_worker_is_launched_for_a_task_behind_many_other_shapes(cluster, driver):
+    # A worker submits them, since each raylet has a limit of its own on the shapes it reports.
+    driver.do("""
+        @ray.remote(num_cpus=1, label_selector={'zone': 'b'})
+        class Submitter:
+            def submit(self):
+                self.refs = [node_type.options(num_gpus=2 + n).remote() for n in range(150)]
+                return ray.get(node_type.options(resources={'disk': 1}).remote())
+        submitter = Submitter.remote()
+    """)
+    assert driver.get("submitter.submit.remote()") == "special"
+    cluster.wait(lambda: len(cluster.status()["waiting"]) == 150)
+
+
+@pytest.mark.slow
+def test_the_state_api_works_in_tasks_on_a_worker_and_on_the_head(driver):
+    driver.do("""
+        @ray.remote
+        def count_nodes():
+            from ray.util.state import list_nodes
+            alive = list_nodes(filters=[('state', '=', 'ALIVE')])
+            return os.environ['RAY_NODE_TYPE_NAME'], len(alive)
+        actor = Actor.options(num_cpus=1).remote()
+    """)
+    assert driver.get("actor.node_type.remote()") == "cheap"
+    assert driver.get("count_nodes.remote()") == ["cheap", 2]
+    on_head = "num_cpus=0, resources={'node:__internal_head__': 0.01}"
+    assert driver.get(f"count_nodes.options({on_head}).remote()") == ["head", 2]
+
+
 def test_what_can_never_fit_says_so(cluster, driver):
     driver.do("ref = node_type.options(num_gpus=8).remote()")
     (waiting,) = cluster.wait(lambda: cluster.status()["waiting"])

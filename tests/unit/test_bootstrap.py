@@ -11,6 +11,7 @@ from raytide.bootstrap.node import Node
 from raytide.bootstrap.shell import Shell
 from raytide.errors import ClusterError
 from raytide.model.config import NodeType
+from raytide.model.ray_settings import SHAPE_LIMIT
 from raytide.model.recipe import INSTALL_RAY, Docker, Recipe, Step
 from tests.waiting import wait_for
 
@@ -47,6 +48,13 @@ def test_set_up_runs_again_only_if_it_or_the_files_changed_or_it_failed(node, tm
 def test_a_step_has_a_deadline(node):
     with pytest.raises(ClusterError, match="step 0 was killed, or ran for over 1 s"):
         node(1, setup=steps("sleep 600")).set_up("")
+
+
+@pytest.mark.parametrize(("bashrc", "limit"), [("", "-1"), (f"export {SHAPE_LIMIT}=7", "7")])
+def test_ray_starts_with_our_settings_unless_the_user_has_their_own(node, tmp_path, bashrc, limit):
+    (tmp_path / ".bashrc").write_text(bashrc)
+    node(start=steps(f"printenv {SHAPE_LIMIT} >limit")).start()
+    assert (tmp_path / "limit").read_text().strip() == limit
 
 
 def test_a_daemon_holds_nothing_up_and_is_ours_to_end(node, tmp_path):

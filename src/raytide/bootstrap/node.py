@@ -12,6 +12,7 @@ from shlex import quote
 from raytide.bootstrap import docker, scripts, sync
 from raytide.bootstrap.shell import CommandError, Shell, at
 from raytide.errors import ClusterError
+from raytide.model import ray_settings
 from raytide.model.config import ClusterConfig, NodeType
 from raytide.model.recipe import RAY_VERSION, Files, Recipe, Step, without_monitor
 from raytide.model.text import duration
@@ -152,6 +153,7 @@ class Node:
             inside.write(f"{home_of(self.uid)}/token", self.token)
         for step in self.recipe.start:
             line = without_monitor(step.line) if self.is_head else step.line
+            line = scripts.with_defaults(line, ray_settings.DEFAULTS)
             self._step(inside, replace(step, line=line), self._variables() | {MARK: mark})
         if self.is_head:
             inside.ask(scripts.ending_rays_monitor(mark))
@@ -175,7 +177,7 @@ class Node:
             variables["RAY_OVERRIDE_RESOURCES"] = json.dumps(whole)
         if self.node_type.labels:
             variables["RAY_OVERRIDE_LABELS"] = json.dumps(dict(self.node_type.labels))
-        return variables | ({"RAY_enable_autoscaler_v2": "1"} if self.is_head else {})
+        return variables | (ray_settings.HEAD_VARIABLES if self.is_head else {})
 
     def _start_mark(self) -> str:
         if not self.is_head:

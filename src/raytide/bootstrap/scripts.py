@@ -19,6 +19,12 @@ def login_shell(line: str, variables: Mapping[str, str]) -> list[str]:
     return ["bash", "--login", "-i", "-c", f"source ~/.bashrc 2>/dev/null; {exports}(\n{line}\n)"]
 
 
+def with_defaults(line: str, defaults: Mapping[str, str]) -> str:
+    """The command, with each of these variables that its shell or container has not set."""
+    exports = (f"export {name}=${{{name}-{quote(value)}}}\n" for name, value in defaults.items())
+    return "".join(exports) + line
+
+
 def step(line: str, variables: Mapping[str, str], output: str, timeout_s: float) -> str:
     """Output goes through a file, or a daemon that the command leaves would hold SSH open."""
     file, command = quote(at(output)), " ".join(map(quote, login_shell(line, variables)))

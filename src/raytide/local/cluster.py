@@ -73,6 +73,7 @@ class Cluster:
             if record.head_is_elsewhere
             else record.ray_address,
             "RAY_API_SERVER_ADDRESS": f"http://{record.dashboard_address}",
+            home.DASHBOARD: f"http://{record.dashboard_address}",
             **self._directory.settings(record),
         }
 

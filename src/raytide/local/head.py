@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 from raytide import processes
-from raytide.local.home import LOOPBACK, ClusterDir, Record, own_environment
+from raytide.local.home import DASHBOARD, LOOPBACK, ClusterDir, Record, own_environment
+from raytide.model import ray_settings
 from raytide.processes import ProcessId
 from raytide.providers.process import raystart
 
@@ -16,23 +17,6 @@ HEAD = "head"
 
 def temp_dir(record: Record) -> Path:
     return Path(record.temp_dir) / HEAD
-
-
-def system_config(max_workers: int) -> dict[str, int]:
-    """Ray gathers demand once a second. Ten times as often is affordable on a small cluster.
-
-    The GCS polls every node, so the period grows with the largest size that the cluster may
-    reach. These settings cannot be changed while the head runs.
-    """
-    period_ms = min(max(2 * max_workers, 100), 1000)
-    settings = {
-        "gcs_pull_resource_loads_period_milliseconds": period_ms,
-        # A killed worker holds its place under the limits until Ray calls it dead.
-        "health_check_period_ms": 1000,
-    }
-    if raystart.ray_release() >= (2, 56):  # an unknown setting stops the GCS from starting
-        settings["report_worker_backlog_interval_ms"] = period_ms
-    return settings
 
 
 def start_head(directory: ClusterDir, record: Record) -> None:
@@ -49,6 +33,7 @@ def start_head(directory: ClusterDir, record: Record) -> None:
         home.replace(previous)
     ports = dict(record.ports)
     metrics_port = ports.pop("dashboard_metrics_port")  # the one that has no flag
+    system_config = ray_settings.system_config(record.max_workers, raystart.ray_release())
     command = [
         *raystart.command(record.head_resources, record.head_labels, home),
         "--head",
@@ -56,10 +41,13 @@ def start_head(directory: ClusterDir, record: Record) -> None:
         "--include-dashboard=true",
         f"--dashboard-host={LOOPBACK}",
         *(f"--{role.replace('_', '-')}={port}" for role, port in ports.items()),
-        f"--system-config={json.dumps(system_config(record.max_workers))}",
+        f"--system-config={json.dumps(system_config)}",
     ]
     base = own_environment(os.environ) | directory.settings(record)
-    base |= {"RAY_enable_autoscaler_v2": "1", "DASHBOARD_METRIC_PORT": str(metrics_port)}
+    # Tasks and jobs inherit the addresses. Without them, Ray's state API searches this machine
+    # for a head, and gives up when it finds several.
+    base |= {"RAY_ADDRESS": record.ray_address, DASHBOARD: f"http://{record.dashboard_address}"}
+    base |= {**ray_settings.HEAD_VARIABLES, "DASHBOARD_METRIC_PORT": str(metrics_port)}
     _spawn(directory, record, command, base)
 
 

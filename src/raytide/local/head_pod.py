@@ -20,7 +20,7 @@ from raytide.kube.login import Login
 from raytide.kube.names import NAMESPACE, POD, SECRET, SERVICE, SERVICE_ACCOUNT, Owner
 from raytide.kube.pods import Pod, read_pod
 from raytide.local.edits import saved_config
-from raytide.local.home import LOOPBACK, ClusterDir, Record
+from raytide.local.home import DASHBOARD, LOOPBACK, ClusterDir, Record
 from raytide.model.config import ClusterConfig
 from raytide.providers.kubernetes import objects
 from raytide.providers.kubernetes.standalone import anchor_name, login_in, selector
@@ -44,8 +44,16 @@ def within(
     login = login_in(record.head_pod)
     if (head := _find(Api(login), record)) is None:
         raise ClusterError(f"{record.name} has no head at the moment.")
+    dashboard = f"{DASHBOARD}=http://localhost:{head.ports[1]}"
     return login.kubectl(
-        "exec", "-it" if is_terminal else "-i", "--quiet", head.name, "--", *command
+        "exec",
+        "-it" if is_terminal else "-i",
+        "--quiet",
+        head.name,
+        "--",
+        "env",
+        dashboard,
+        *command,
     )
 
 

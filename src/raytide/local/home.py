@@ -23,12 +23,14 @@ from raytide.raylink.access import Access
 FORMAT = 1
 LATER_FIELDS = ("remote", "overrides", "leftovers")
 LOOPBACK = "127.0.0.1"
+DASHBOARD = "RAY_DASHBOARD_ADDRESS"  # the only address that the `serve` command reads
 LOCK_TIMEOUT_S = 300
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,80}")
 # These would point a node or a driver at some other cluster, or override what a node offers.
 FOREIGN_SETTINGS = (
     "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_AUTH_TOKEN", "RAY_JOB_CONFIG_JSON_ENV_VAR",
     "RAY_OVERRIDE_LABELS", "RAY_OVERRIDE_RESOURCES", "RAY_REDIS_ADDRESS", "RAY_USE_TLS", MARK,
+    DASHBOARD,
 )  # fmt: skip
 
 

@@ -140,6 +140,7 @@ class Monitor:
                 mirror, mode = Mirrored(directory.name, ray), Mode.READ_ONLY
                 loop = Loop(directory, uid, mirror, link, self._variables, mode, self._log)
                 loop.listeners.append(mirror)
+            loop.started_ray = self._owns_head
             loop.listeners.append(lambda done: self._after_pass(directory, loop, done))
             if self._monitor_ip:
                 stack.enter_context(loop.serving_metrics(self._monitor_ip, self._address))

@@ -21,6 +21,7 @@ from raytide.local.home import unwritable
 from raytide.local.supervisor import CONTROLLER
 from raytide.model.plan import EventKind
 from raytide.model.status import Mode
+from raytide.monitor import shape_limit
 from raytide.monitor.records import MonitorDir
 from raytide.monitor.setting import CONFIG, Setting, Wanted
 from raytide.monitor.variables import Variables
@@ -79,6 +80,7 @@ class Loop:
             self.listeners.append(Bulletin(link.tell))
         self._store: SqliteStore | None = None
         self.is_over = False
+        self.started_ray = False  # whether Raytide did, and so with its own settings
         self._failures = 0
         self._logged: object = None
 
@@ -154,6 +156,10 @@ class Loop:
         self._failures = 0
         problem = done.status.problems.get(CONFIG)
         self._link.card.error = f"Raytide: {problem}" if problem else ""
+        if self.controller and not self.started_ray and (ray := done.snapshot.fresh_ray):
+            warning = shape_limit.warning(ray)
+            if warning != done.status.problems.get(shape_limit.TOPIC, ""):
+                self.controller.flag(shape_limit.TOPIC, warning)
         reading = done.snapshot.reading
         if self._variables.log_resource_batch_data and reading is not self._logged:
             self._logged = reading

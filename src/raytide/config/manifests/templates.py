@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import starmap
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -11,6 +12,7 @@ from raytide.config.manifests.reading import Template, ignoring, refusal, unsafe
 from raytide.config.node_types import fingerprint
 from raytide.kube import names
 from raytide.kube.names import Json, label_value
+from raytide.model import ray_settings
 
 GPU_RESOURCE = re.compile(r".*gpu|nvidia\.com/mig-\d+g\.\d+gb")
 
@@ -35,12 +37,13 @@ def pod_template(
         plain("RAY_NODE_TYPE_NAME", group),
         own_field("RAY_CLUSTER_NAMESPACE", "metadata.namespace"),
         own_field("RAY_CLOUD_INSTANCE_ID", "metadata.name"),
-        *([plain("RAY_enable_autoscaler_v2", "1")] if is_head else []),
+        *(starmap(plain, ray_settings.HEAD_VARIABLES.items()) if is_head else ()),
     ]
+    defaults = [*starmap(plain, ray_settings.DEFAULTS.items()), *env]
     identity = {variable["name"] for variable in ours}
     ray["env"] = [
         *ours,
-        *(variable for variable in env if not given.variable(variable["name"])),
+        *(variable for variable in defaults if not given.variable(variable["name"])),
         *(variable for variable in ray.get("env") or () if variable["name"] not in identity),
     ]
     # So that a container that dies says why in its status.

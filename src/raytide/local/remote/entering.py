@@ -11,6 +11,7 @@ from raytide.bootstrap.node import access_of
 from raytide.bootstrap.shell import at
 from raytide.errors import UsageError
 from raytide.files import current_directory
+from raytide.local.home import DASHBOARD
 from raytide.local.remote.site import Site
 
 
@@ -20,6 +21,8 @@ def command_on_head(site: Site, command: Sequence[str], is_terminal: bool) -> li
     variables = access_of(site.uid, bool(site.served and site.served.has_token)) | {
         "RAY_ADDRESS": "auto"
     }
+    if site.served:
+        variables[DASHBOARD] = f"http://{site.served.dashboard}"
     words = scripts.login_shell(shlex.join(command), variables)
     if not is_terminal:
         # Without a terminal, an interactive bash complains on standard error as it starts.

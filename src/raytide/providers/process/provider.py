@@ -77,7 +77,8 @@ class ProcessProvider:
         # the worker's own. Given 127.0.0.1, the worker would listen on every interface.
         address = re.sub(r"^(127\.0\.0\.1|localhost):", "0.0.0.0:", context.ray_address)
         command += [f"--address={address}", "--dashboard-agent-listen-port=0"]
-        base = {**context.environment, raystart.OUTSIDE_ADDRESS_SWITCH: "1"}
+        # Without RAY_ADDRESS, Ray's state API in a task takes the two spellings for two clusters.
+        base = {**context.environment, raystart.OUTSIDE_ADDRESS_SWITCH: "1", "RAY_ADDRESS": address}
         environment = raystart.environment(base, context.cluster_uid, name, node_type.name)
 
         def record(process: ProcessId) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from raytide.files import tail
+from raytide.model import ray_settings
 from raytide.processes import MARK
 
 # Ray's default is 30% of the machine's memory, for every node.
@@ -40,6 +41,7 @@ def command(resources: Mapping[str, float], labels: Mapping[str, str], temp_dir:
 
 def environment(base: Mapping[str, str], uid: str, node: str, node_type: str) -> dict[str, str]:
     return {
+        **ray_settings.DEFAULTS,
         **base,
         MARK: mark(uid, node),
         "SPT_NOENV": "1",  # or Ray's process titles overwrite the mark

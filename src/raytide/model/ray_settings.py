@@ -1,0 +1,34 @@
+"""The settings with which Raytide starts Ray, on this machine, over SSH and in pods.
+
+None of them is part of a fingerprint, so changing one replaces no running node.
+"""
+
+SHAPE_LIMIT = "RAY_max_resource_shapes_per_load_report"
+
+# Environment variables for the head and for every worker, unless the user has set them. Each
+# raylet reads its own environment, so a variable that only the head has reaches no worker.
+DEFAULTS = {
+    # By default a raylet reports 100 shapes of waiting tasks, and nothing is launched for the rest.
+    SHAPE_LIMIT: "-1",
+}
+
+# Environment variables for the head, whatever the user has set.
+HEAD_VARIABLES = {"RAY_enable_autoscaler_v2": "1"}
+
+
+def system_config(max_workers: int, ray_release: tuple[int, ...]) -> dict[str, int]:
+    """The `--system-config` of a head whose whole command is ours. Its workers inherit it.
+
+    Ray gathers demand once a second, and ten times as often is affordable on a small cluster.
+    The GCS polls every node, so the period grows with the largest size that the cluster may
+    reach. These settings cannot be changed while the head runs.
+    """
+    period_ms = min(max(2 * max_workers, 100), 1000)
+    settings = {
+        "gcs_pull_resource_loads_period_milliseconds": period_ms,
+        # A killed worker holds its place under the limits until Ray calls it dead.
+        "health_check_period_ms": 1000,
+    }
+    if ray_release >= (2, 56):  # an unknown setting stops the GCS from starting
+        settings["report_worker_backlog_interval_ms"] = period_ms
+    return settings
