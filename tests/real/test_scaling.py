@@ -79,7 +79,9 @@ def test_request_resources_holds_a_worker_until_it_is_cleared(cluster, driver):
     cluster.wait_for_workers(("cheap", "idle"))
     assert cluster.status()["nodes"][0]["reason_code"] == "floor"
     assert "request_resources(num_cpus=0)" in cluster.rig.cli("why", "test")
-    driver.do("request_resources(num_cpus=0)")
+    assert "request_resources has asked for 3 × {CPU: 1}" in cluster.rig.cli("status", "test")
+    assert "3 × {CPU: 1}" in cluster.rig.cli("clear-request-resources", "test")
+    assert "no request_resources" in cluster.rig.cli("clear-request-resources", "test")
 
 
 @pytest.mark.slow
@@ -139,7 +141,7 @@ def test_the_state_api_works_in_tasks_on_a_worker_and_on_the_head(driver):
         @ray.remote
         def count_nodes():
             from ray.util.state import list_nodes
-            alive = list_nodes(filters=[('state', '=', 'ALIVE')])
+            alive = [node for node in list_nodes() if node.state == 'ALIVE']
             return os.environ['RAY_NODE_TYPE_NAME'], len(alive)
         actor = Actor.options(num_cpus=1).remote()
     """)

@@ -180,6 +180,14 @@ def events(
 
 
 @app.command()
+def clear_request_resources(cluster: ClusterName) -> None:
+    """Clear a request_resources call that its driver left behind, so that its workers can go."""
+    from raytide.cli.floor import clear
+
+    clear(cluster)
+
+
+@app.command()
 def dashboard(
     cluster: ClusterName,
     port: Annotated[

@@ -8,11 +8,12 @@ from typing import Any
 
 from raytide.cli.terminal import one_line, plain, write_result
 from raytide.model.demand import PURPOSE_NOTES
+from raytide.model.floor import FLOOR_ADVICE
 from raytide.model.resources import amounts, describe
 from raytide.model.text import duration, money, plural
 
 Json = dict[str, Any]
-NODES_SHOWN = 40
+NODES_SHOWN, BUNDLES_SHOWN = 40, 3
 MODES = {"read_only": " (read-only)", "dry_run": " (dry run)"}
 
 
@@ -31,10 +32,24 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
+def _counted(shape: Json) -> str:
+    text = f"{shape['count']:,} × {describe(amounts(shape['resources']))}"
+    return f"{text} on {shape['labels']}" if shape["labels"] else text
+
+
+def _floor(floor: Json) -> str:
+    bundles, now = floor["bundles"], time.time()
+    text = ", ".join(map(_counted, bundles[:BUNDLES_SHOWN]))
+    if hidden := bundles[BUNDLES_SHOWN:]:
+        text += f" and {plural(len(hidden), 'more shape')}"
+    text += f" for {duration(now - floor['since'])}"
+    if floor["expires_at"] is not None:
+        text += f", and expires in {duration(floor['expires_at'] - now)}"
+    return one_line(f"request_resources has asked for {text}.")
+
+
 def request(waiting: Json) -> str:
-    text = f"{waiting['count']:,} × {describe(amounts(waiting['resources']))}"
-    if waiting["labels"]:
-        text += f" on {waiting['labels']}"
+    text = _counted(waiting)
     if waiting["group"]:
         text += f" in group {waiting['group'][:8]}"
     return text + PURPOSE_NOTES.get(waiting["kind"], "")
@@ -83,6 +98,8 @@ def status_page(status: Json) -> str:
     if status["waiting"]:
         rows = [(request(waiting), waiting["reason"]) for waiting in status["waiting"]]
         blocks.append(table(("WAITING", "WHY"), rows))
+    if status["request_resources"]:
+        blocks.append(_floor(status["request_resources"]))
     if status["estimated_prices"]:
         blocks.append(estimates_note(status["estimated_prices"]))
     return "\n\n".join(blocks)
@@ -96,6 +113,8 @@ def why_page(why: Json) -> str:
     blocks = [_problem(problem) for problem in why["problems"]]
     if why["waiting"]:
         blocks.append("Waiting:\n" + waiting_list(why["waiting"]))
+    if floor := why.get("request_resources"):
+        blocks.append(f"{_floor(floor)}\n      -> {FLOOR_ADVICE}")
     alike: dict[tuple[str, ...], list[Json]] = {}
     for node in why["nodes"]:
         # Reasons hold clocks and counts, so among many workers only the kind of reason is kept.

@@ -85,7 +85,8 @@ def status(named: Named, watch: bool, as_json: bool) -> None:
 
 def why(named: Named, as_json: bool) -> None:
     current = finding.cluster(named).status()
-    reasons = {key: current[key] for key in ("name", "waiting", "nodes", "problems")}
+    keys = ("name", "waiting", "nodes", "problems", "request_resources")
+    reasons = {key: current[key] for key in keys}
     if as_json:
         render.show_json(reasons)
     elif current["state"] == "down":

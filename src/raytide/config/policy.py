@@ -69,6 +69,7 @@ class PolicySection(Section):
     max_disruption: Annotated[Portion, _portion(MAX_COUNT, 100)] = Policy().max_disruption
     short_tasks_in_two_rounds: bool = True
     idle_cluster_timeout_minutes: Positive | None = None
+    request_resources_timeout_minutes: Positive | None = None
 
 
 def policy_of(
@@ -80,7 +81,6 @@ def policy_of(
     if "on_max_total_cost" in section.model_fields_set and section.max_total_cost is None:
         message = "`on_max_total_cost` does nothing without `max_total_cost`. Set that too."
         raise document.error(["policy", "on_max_total_cost"], message)
-    minutes = section.idle_cluster_timeout_minutes
     policy = Policy(
         gpu_nodes_for_cpu_work=section.gpu_nodes_for_cpu_work,
         max_price_per_hour=section.max_price_per_hour,
@@ -89,7 +89,8 @@ def policy_of(
         spare=tuple((name, section.spare[name]) for name in sorted(offered & section.spare.keys())),
         max_disruption=section.max_disruption,
         short_tasks_in_two_rounds=section.short_tasks_in_two_rounds,
-        idle_cluster_timeout_s=minutes and minutes * 60,
+        idle_cluster_timeout_s=_seconds(section.idle_cluster_timeout_minutes),
+        request_resources_timeout_s=_seconds(section.request_resources_timeout_minutes),
     )
     least = head.price_per_hour + sum(t.min_workers * t.price_per_hour for t in workers.values())
     if least > policy.price_cap:
@@ -99,6 +100,10 @@ def policy_of(
             f"`max_price_per_hour: {section.max_price_per_hour:g}`. Raise it or lower them.",
         )
     return policy
+
+
+def _seconds(minutes: float | None) -> float | None:
+    return minutes and minutes * 60
 
 
 def _check_spare(document: Document, spare: Mapping[str, Portion], offered: set[str]) -> None:

@@ -158,7 +158,26 @@ def describe_scaling(status: Status, ledger: Ledger, problems: Mapping[str, str]
             for node in status.nodes
         ],
         "waiting": [describe_waiting(waiting) for waiting in status.waiting],
+        "request_resources": describe_floor(status),
         "problems": [{"topic": topic, "message": text} for topic, text in problems.items()],
+    }
+
+
+def describe_floor(status: Status) -> Json | None:
+    if (floor := status.floor) is None:
+        return None
+    timeout_s = status.floor_timeout_s
+    return {
+        "bundles": [
+            {
+                "resources": quantities(bundle.shape.resources),
+                "labels": bundle.shape.where or None,
+                "count": bundle.count,
+            }
+            for bundle in floor.bundles
+        ],
+        "since": floor.since,
+        "expires_at": None if timeout_s is None else floor.since + timeout_s,
     }
 
 

@@ -45,6 +45,7 @@ class Policy:
     max_disruption: Portion = Portion(10, is_percent=True)
     short_tasks_in_two_rounds: bool = True
     idle_cluster_timeout_s: float | None = None
+    request_resources_timeout_s: float | None = None
 
     @property
     def price_cap(self) -> float:

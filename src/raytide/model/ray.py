@@ -72,6 +72,7 @@ class RayReport:
     infeasible: tuple[Amounts, ...] = ()
     # The types of the nodes that do not know their own, by Ray's id.
     joined: tuple[tuple[str, str], ...] = ()
+    expired_floor: tuple[Demand, ...] = ()  # to be cleared, unless a driver has changed it
 
 
 class RayLink(Protocol):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from raytide.model.demand import Purpose
+from raytide.model.floor import Floor
 from raytide.model.plan import Waiting
 from raytide.model.reasons import Reason, Why
 from raytide.model.resources import Amounts, describe
@@ -41,6 +42,8 @@ class Status:
     mode: Mode = Mode.SCALING
     capacity: Amounts = ()
     used: Amounts = ()
+    floor: Floor | None = None
+    floor_timeout_s: float | None = None
 
 
 def infeasible_requests(status: Status) -> dict[str, str]:

@@ -11,6 +11,7 @@ from typing import Any
 from ray.core.generated import autoscaler_pb2 as scaling
 
 from raytide.errors import ClusterError
+from raytide.model.demand import Demand
 from raytide.model.ray import Drivers, RayReport, RayState
 from raytide.raylink import console, encode, legacy
 from raytide.raylink.access import Access
@@ -108,6 +109,21 @@ class GcsLink:
             report, self._presence.report_version if self._presence else 0
         )
         self._channel.autoscaler("ReportAutoscalingState", report.head_id, autoscaling_state=state)
+        if report.expired_floor:
+            self.clear_floor(report.head_id, report.expired_floor)
+
+    def clear_floor(self, head_id: str, bundles: tuple[Demand, ...]) -> bool:
+        """Clear `request_resources` if it still asks for these bundles. Returns whether it did."""
+        reply = self._channel.autoscaler("GetClusterResourceState", head_id)
+        state = decode_state(reply.cluster_resource_state, head_id, NodeDecoder())
+        if self._with_legacy_floor(state).floor != bundles:
+            return False
+        self._channel.autoscaler(
+            "RequestClusterResourceConstraint", head_id, cluster_resource_constraint={}
+        )
+        if self._is_legacy:
+            self._channel.put(head_id, legacy.FLOOR, "[]")
+        return True
 
     def tell(self, lines: Sequence[str]) -> None:
         """For the drivers. It does not block: they go with the next reading."""
