@@ -9,6 +9,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
+from raytide.errors import ClusterError
 from raytide.providers.adapter.tags import GCP_RULE, decode, encode
 from tests.adapter.support import RAYS_WORKER, cluster_file, ids_of, listed, request
 
@@ -175,3 +176,22 @@ def test_vsphere_machines_keep_their_ids_by_the_notes_alone(start, load, tmp_pat
     rays, ours = start(settings).list()
     assert (rays.id, {ours.id}) == ("rays", ids)
     assert wanted.tags.items() <= ours.tags.items()
+
+
+def test_a_vsphere_outage_is_a_failed_listing_and_not_an_empty_one(start, load):
+    module = load("vsphere", "kubernetes")
+    operator = sys.modules["ray.autoscaler._private.vsphere.cluster_operator_client"]
+
+    class ApiError(Exception):
+        status = 503
+
+    operator.client.exceptions.ApiException = ApiError
+    client = object.__new__(operator.ClusterOperatorClient)
+    client.cluster_name, client.namespace, client.k8s_api_client = "c", "n", MagicMock()
+    client.k8s_api_client.custom_object_api.get_namespaced_custom_object.side_effect = ApiError
+    module.ClusterOperatorClient = lambda *_: client
+    cloud = start({"type": "vsphere", "vsphere_config": {}})
+    with pytest.raises(ClusterError, match="list the machines"):
+        cloud.list()
+    ApiError.status = 404
+    assert cloud.list() == []

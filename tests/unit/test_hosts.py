@@ -1,6 +1,8 @@
 """The book of hosts, and the head's install. A folder and this machine's shell are the host."""
 
+import json
 import os
+from dataclasses import replace
 
 import pytest
 
@@ -8,7 +10,7 @@ from raytide.bootstrap.shell import Shell
 from raytide.config.load import parse_config
 from raytide.errors import ClusterError
 from raytide.local.remote import install
-from raytide.model.provider import TAG_UID, LaunchRequest, ProviderContext
+from raytide.model.provider import TAG_UID, LaunchRequest, Outcome, ProviderContext
 from raytide.providers import hosts
 
 FILE = b"{cluster_name: lab, provider: {type: local, head_ip: 127.0.0.1, worker_ips: [127.0.0.2]}}"
@@ -48,6 +50,29 @@ def test_a_raylet_that_we_cannot_end_is_reported_and_its_host_stays_marked(in_us
     (left,) = in_use.clean_up()
     assert "may still run on 127.0.0.2, since it has a raylet that we cannot end" in left
     assert (tmp_path / ".raytide/hosts/127.0.0.2").exists()
+
+
+def test_a_newer_book_is_refused_and_kept_though_it_does_not_parse(in_use, tmp_path):
+    (tmp_path / "hosts.json").write_text(newer := json.dumps({"format": 2, "in_use": ["a"]}))
+    with pytest.raises(ClusterError, match="newer Raytide"):
+        hosts.Hosts(in_use._context, in_use.remote).list()
+    assert (tmp_path / "hosts.json").read_text() == newer
+
+
+@pytest.mark.parametrize("damage", ["", "[]", '{"format": 1, "in_use": 3}'])
+def test_a_damaged_book_is_written_again_from_the_hosts(in_use, tmp_path, damage):
+    (tmp_path / "hosts.json").write_text(damage)
+    assert [m.id for m in hosts.Hosts(in_use._context, in_use.remote).list()] == ["claim"]
+
+
+def test_a_namesake_with_another_head_neither_lists_nor_takes_our_host(in_use, config, tmp_path):
+    (tmp_path / "theirs").mkdir()
+    settings = {**in_use.settings, "head_ip": "127.0.0.10"}
+    context = replace(in_use._context, settings=settings, state_dir=str(tmp_path / "theirs"))
+    theirs, (kind,) = hosts.Hosts(context, config.remote), config.worker_types.values()
+    assert theirs.list() == []
+    results = theirs.launch(LaunchRequest("other", kind, ("c",), {TAG_UID: context.cluster_uid}))
+    assert results["c"].outcome is Outcome.NO_CAPACITY
 
 
 def test_a_head_with_neither_venv_nor_pip_is_told_what_to_install(

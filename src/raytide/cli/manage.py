@@ -51,7 +51,7 @@ def up(
     directory = home.cluster_dir(config.name)
     running = (record := directory.read()) is not None and record.state == "up"
     action = f"Apply {file} to the running cluster" if running else "Start"
-    found = "" if running else " One of this name that runs already is taken over."
+    found = "" if running else " If you have one of this name running, it is taken over."
     risk = found + RESTARTS[restart] if config.remote else ""
     confirm(f"{action} {config.name}, with {limits(config)}?{risk}", yes)
     with Progress() as progress, _echoing(directory, progress, bool(config.remote)):

@@ -16,6 +16,7 @@ from raytide.local.edits import saved_config
 from raytide.local.head import end_every_node, end_head
 from raytide.local.home import ClusterDir, Record
 from raytide.local.remote import notes
+from raytide.local.remote.owner import OtherOwnerError
 from raytide.local.supervisor import CONTROLLER, SUPERVISOR
 from raytide.local.wiring import Wiring
 from raytide.model.ledger import Ledger
@@ -41,6 +42,7 @@ def dismantle(directory: ClusterDir, record: Record) -> Ledger:
     processes.end(processes.running(directory.pid_file(CONTROLLER)))
     end_head(directory, record)
     leftovers: list[str] = []
+    refusal: OtherOwnerError | None = None
     try:
         with directory.role_lock(CONTROLLER):
             launched = directory.controlled.exists()
@@ -52,6 +54,8 @@ def dismantle(directory: ClusterDir, record: Record) -> Ledger:
 
             end_head(directory, record)  # the supervisor may have been restarting it
             remove(record)
+    except OtherOwnerError as error:
+        refusal = error  # no machine of ours is left, so the record here is closed all the same
     except RaytideError as error:
         raise ClusterError(
             f"{record.name} is not down yet, and may still cost money: {error}\n"
@@ -69,6 +73,8 @@ def dismantle(directory: ClusterDir, record: Record) -> Ledger:
     else:
         directory.write(replace(record, state="down", leftovers=leftovers))
         directory.token.unlink(missing_ok=True)
+    if refusal:
+        raise refusal
     return ledger
 
 

@@ -10,6 +10,7 @@ from raytide.model.config import NodeType
 TAG_UID = "raytide-cluster-uid"
 TAG_BATCH = "raytide-batch"
 TAG_CLAIM = "raytide-claim"
+TAG_OWNER = "raytide-owner"  # on a head: who started the cluster
 # Ray's own, which people's cost reports and clean-up scripts rely on.
 TAG_CLUSTER_NAME = "ray-cluster-name"
 TAG_NODE_NAME = "ray-node-name"

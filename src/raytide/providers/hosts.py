@@ -27,6 +27,8 @@ from raytide.model.provider import LaunchRequest, LaunchResult, Machine, Outcome
 from raytide.model.recipe import Recipe, Remote
 
 FORMAT = 1
+# In a worker's note. Two clusters that share a name and some hosts are told apart by their heads.
+TAG_HEAD = "raytide-head"
 AT_ONCE, ENDED_KEPT, TRIES, PROBED = 32, 1000, 4, 8
 TAKEN, SET_UP_MINUTES, NOTICE_S = 3, 60, 86400.0
 RAY_RUNS = "grep -qsx raylet /proc/[0-9]*/comm"
@@ -80,7 +82,7 @@ class Hosts:
     def head(self) -> Machine | None:
         host = self.settings["head_ip"]
         shell = self._shell(host)
-        if (owner := _owner(shell, host)) and owner.tags.get(tags.TAG_UID) == self._uid:
+        if (owner := _owner(shell, host)) and self._is_ours(owner):
             return self._machine(host, owner.id, owner.tags)
         name = self._context.cluster_name
         says = (
@@ -154,11 +156,16 @@ class Hosts:
         return refusal
 
     def _claim(self, host: str, request: LaunchRequest, claim_id: str) -> LaunchResult:
-        note = json.dumps({"id": claim_id, "tags": request.tags_for(claim_id)})
+        head = {TAG_HEAD: self.settings["head_ip"]}
+        note = json.dumps({"id": claim_id, "tags": request.tags_for(claim_id) | head})
         file = quote(at(_owner_file(host)))
         # A set-up may run for long before there is a raylet to see.
         is_recent = f'[ -n "$(find {file} -mmin -{SET_UP_MINUTES} 2>/dev/null)" ]'
-        is_anothers = f"! grep -qsF {quote(self._uid)} {file} && {{ {RAY_RUNS} || {is_recent}; }}"
+        has_our_head = (
+            f"! grep -qsF {TAG_HEAD} {file} || grep -qsF {quote(json.dumps(head)[1:-1])} {file}"
+        )
+        is_ours = f"grep -qsF {quote(self._uid)} {file} && {{ {has_our_head}; }}"
+        is_anothers = f"! {{ {is_ours}; }} && {{ {RAY_RUNS} || {is_recent}; }}"
         try:
             script = f"if {is_anothers}; then exit {TAKEN}; fi; {writing(_owner_file(host), note)}"
             self._shell(host).ask(script, 12)
@@ -182,7 +189,7 @@ class Hosts:
 
     def _stop(self, shell: Shell, machine: Machine, recipe: Recipe) -> None:
         host = machine.name
-        if (owner := _owner(shell, host)) and owner.tags.get(tags.TAG_UID) != self._uid:
+        if (owner := _owner(shell, host)) and not self._is_ours(owner):
             return  # it was cut off for so long that another cluster has it
         if recipe.docker:
             shell.ask(docker.removing(recipe.docker))
@@ -194,6 +201,11 @@ class Hosts:
         script = f"{node.stopping(self._uid, host)}; echo; if {gone}; then {free}; echo free; fi"
         if shell.ask(script) != "free":
             raise ClusterError("it has a raylet that we cannot end, as when sudo has started it")
+
+    def _is_ours(self, owner: Machine) -> bool:
+        """A note from an earlier release names no head."""
+        head = self.settings["head_ip"]
+        return owner.tags.get(tags.TAG_UID) == self._uid and owner.tags.get(TAG_HEAD, head) == head
 
     def _note(self, host: str, machine: Machine | None, ended: str = "", trouble: str = "") -> None:
         with self._lock:
@@ -209,13 +221,10 @@ class Hosts:
 
     def _open(self) -> Book:
         if self._book is None:
-            with contextlib.suppress(FileNotFoundError, ValueError):
-                self._book = CODEC.validate_json(self._file.read_bytes())
+            self._book = _read_book(self._file)
         if self._book is None:
             self._book = self._survey()
             write_private(self._file, CODEC.dump_json(self._book))
-        if self._book.format > FORMAT:
-            raise ClusterError(f"{self._file} was written by a newer Raytide. Upgrade to it.")
         return self._book
 
     def _survey(self) -> Book:
@@ -227,7 +236,7 @@ class Hosts:
             except ClusterError as error:
                 book.unreached[host] = str(error)
                 return
-            if owner and owner.tags.get(tags.TAG_UID) == self._uid:
+            if owner and self._is_ours(owner):
                 book.in_use[host] = self._machine(host, owner.id, owner.tags)
 
         with ThreadPoolExecutor(AT_ONCE) as pool:
@@ -276,6 +285,17 @@ class Hosts:
         known_hosts = Path(self._context.state_dir) / "known_hosts"
         shell = Shell.to(self._door(host), host, self.remote.login, known_hosts)
         return replace(shell, environment=self._context.environment)
+
+
+def _read_book(path: Path) -> Book | None:
+    """None if it is missing or damaged. The format comes first, since a newer one may not parse."""
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields["format"] > FORMAT:
+            raise ClusterError(f"{path} was written by a newer Raytide. Upgrade to it.")
+        return CODEC.validate_python(fields)
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
 
 
 def _owner(shell: Shell, host: str) -> Machine | None:

@@ -16,7 +16,7 @@ from raytide.config.document import as_content
 from raytide.config.facts import completed
 from raytide.errors import ClusterError
 from raytide.files import write_private
-from raytide.local.remote import install, notes
+from raytide.local.remote import install, notes, owner
 from raytide.local.remote.head_files import (
     HEAD,
     KEY,
@@ -115,7 +115,7 @@ def _pause_service(site: Site, shell: Shell, afterwards: contextlib.ExitStack) -
 
 def _find_head(site: Site, order: Order) -> Machine:
     cloud, deadline = site.cloud, time.monotonic() + HEAD_WITHIN_S
-    if (head := cloud.head()) and head.stopped:
+    if (head := site.find_head()) and head.stopped:
         raise ClusterError(
             f"The head has stopped ({head.detail}). Start it, or run `raytide down`."
         )
@@ -128,7 +128,7 @@ def _find_head(site: Site, order: Order) -> Machine:
             lack = "It has no public address: is `use_internal_ips` missing?"
             raise ClusterError(f"The head did not come up. {head.detail or lack if head else ''}")
         time.sleep(POLL_S)
-        head = cloud.head()
+        head = site.find_head()
     return head
 
 
@@ -137,6 +137,7 @@ def _launch_head(site: Site, token: str, deadline: float) -> None:
     marks = {
         tags.TAG_UID: site.uid,
         tags.TAG_BATCH: token,
+        tags.TAG_OWNER: owner.me(),
         tags.TAG_CLUSTER_NAME: config.name,
         tags.TAG_NODE_NAME: f"ray-{config.name}-head",
         tags.TAG_KIND: "head",

@@ -45,7 +45,7 @@ def take_down(
         cloud.terminate([head.id])
     ledger = release_workers(directory.store, site.config, cloud, may_lack_claims=not by_head)
     deadline = time.monotonic() + TIMEOUT_S
-    while head := cloud.head():
+    while head := site.find_head():
         if time.monotonic() > deadline:
             raise ClusterError(f"its head, {head.name or head.id}, does not go")
         cloud.terminate([head.id])
@@ -102,7 +102,7 @@ def _free_hosts(site: Site, hosts: Hosts) -> tuple[Ledger, list[str]]:
     """Only the head may be able to reach the workers, so its word is taken for them."""
     head, left, trouble = None, None, []
     try:
-        if head := hosts.head():
+        if head := site.find_head():
             left = _ask_head(site, head)
             hosts.end_head(head, site.shell(head))
     except ClusterError as error:
@@ -116,7 +116,7 @@ def _free_hosts(site: Site, hosts: Hosts) -> tuple[Ledger, list[str]]:
 
 def _find_head(site: Site) -> Machine | None:
     launched_at = notes.read(site.directory, "launch").get("at", 0.0)
-    while not (head := site.cloud.head()) and time.time() < launched_at + site.cloud.listing_lag_s:
+    while not (head := site.find_head()) and time.time() < launched_at + site.cloud.listing_lag_s:
         time.sleep(POLL_S)
     return head
 

@@ -29,6 +29,10 @@ from raytide.local.view import read_store
 TICK_S, RECONNECT_S, LOOK_EVERY_S, RETRY_S = 0.25, 1.0, 20.0, 30.0
 BARE_TICKS = 240  # long enough for another machine's `up` to restart the service
 GONE_AFTER_S = 120.0  # above any listing's lag
+UNLISTED = (
+    "The provider lists no machine of this cluster, which may be an outage. "
+    "If they are really gone, run `raytide down`."
+)
 
 
 class Keeper:
@@ -122,7 +126,7 @@ class Keeper:
             time.sleep(RECONNECT_S)
 
     def _hear(self, site: Site, served: Head, beat: Beat) -> bool:
-        self._problems["tunnel"], self._missed_since = "", None
+        self._problems["tunnel"], self._problems["listing"], self._missed_since = "", "", None
         if beat.leftovers is not None and not self._busy and self._has_reported():
             reason = beat.stop_reason or "it was taken down"
             self._directory.begin_stopping(self._record.uid, reason)
@@ -134,14 +138,22 @@ class Keeper:
         return bool(outcome and read_store(self._directory)[0].config_digest == outcome.digest)
 
     def _look_for_head(self, site: Site) -> None:
-        """Workers without a head only cost money, so a head that is gone ends the cluster."""
+        """Workers without a head only cost money, so a head that is gone ends the cluster.
+
+        Some providers answer a failed listing with an empty one. So the head counts as gone only
+        while they show workers without it.
+        """
         if self._busy or time.monotonic() < self._looked_at + LOOK_EVERY_S:
             return
         self._looked_at = time.monotonic()
         missed_since, self._missed_since = self._missed_since, None  # an error starts it again
-        if head := site.cloud.head():
+        self._problems["listing"] = ""
+        if head := site.find_head():
             if head.address and not head.stopped:
                 site.remember(head)  # its address changes when it is stopped and started
+            return
+        if not site.cloud.list():
+            self._problems["listing"] = UNLISTED
             return
         self._missed_since = missed_since or time.monotonic()
         if time.monotonic() - self._missed_since > GONE_AFTER_S:

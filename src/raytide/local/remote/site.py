@@ -16,9 +16,10 @@ from raytide.local.edits import saved_config
 from raytide.local.home import ClusterDir, Record, uid_for
 from raytide.local.remote import notes
 from raytide.local.remote.head_files import Head
+from raytide.local.remote.owner import check_owner
 from raytide.model.cloud import Cloud
 from raytide.model.config import ClusterConfig
-from raytide.model.provider import Machine, ProviderContext
+from raytide.model.provider import TAG_BATCH, Machine, ProviderContext
 from raytide.model.recipe import Remote
 from raytide.providers import create_cloud
 
@@ -71,6 +72,19 @@ class Site:
         """What Ray was started with there, whatever the file says by now."""
         fields = notes.read(self.directory, "served")
         return Head.parse(json.dumps(fields)) if fields else None
+
+    def find_head(self) -> Machine | None:
+        """As the cloud lists it now. Raises OtherOwnerError if it is somebody else's.
+
+        One that was launched or joined from here stays ours, even if this machine is renamed.
+        """
+        if (head := self.cloud.head()) is None:
+            return None
+        known, launch = self.head, notes.read(self.directory, "launch")
+        was_launched_here = bool(launch) and head.tags.get(TAG_BATCH) == launch["token"]
+        if not (was_launched_here or (known and known.id == head.id)):
+            check_owner(self.config.name, head)
+        return head
 
     def remember(self, head: Machine) -> None:
         notes.write(self.directory, "head", asdict(head))

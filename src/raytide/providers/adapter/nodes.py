@@ -42,7 +42,11 @@ class Nodes:
     def _ids(self, provider: Any) -> list[str]:
         # No filter: vSphere's ignores it, and hands it back as every node's tags.
         with self._link.guard("list the machines"):
-            return list(provider.non_terminated_nodes({}))
+            ids = list(provider.non_terminated_nodes({}))
+            if not ids and (probe := self._link.quirks.probe):
+                probe(provider)
+                ids = list(provider.non_terminated_nodes({}))  # the cloud may have just returned
+            return ids
 
     def _ask_each(self, provider: Any, ids: list[str], fresh: bool) -> dict[str, Sighting]:
         known, failures = {}, {}

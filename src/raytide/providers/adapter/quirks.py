@@ -40,6 +40,24 @@ def _aliyun(instance: Any) -> Sighting:
     return Sighting(tags, first(inner), first(instance.get("PublicIpAddress")))
 
 
+def _probe_vsphere(provider: Any) -> None:
+    """Repeat the one request behind its listing, without swallowing the error."""
+    from ray.autoscaler._private.vsphere import cluster_operator_client as vmray
+
+    client = provider.client
+    try:
+        client.k8s_api_client.custom_object_api.get_namespaced_custom_object(
+            vmray.VMRAY_GROUP,
+            vmray.VMRAY_CRD_VER,
+            client.namespace,
+            vmray.VMRAYCLUSTER_PLURAL,
+            client.cluster_name,
+        )
+    except Exception as error:
+        if getattr(error, "status", None) != 404:  # which says that there is no such cluster
+            raise
+
+
 @dataclass(frozen=True, slots=True)
 class Quirks:
     rule: Rule = USUAL_RULE
@@ -54,6 +72,8 @@ class Quirks:
     # getters serve stale tags (AWS), list everything again for a missing address (AWS, GCP,
     # Azure), or wait for one forever (Aliyun).
     read: Callable[[Any], Sighting] | None = None
+    # For a provider that reports a failed listing as an empty one: raises if its cloud is away.
+    probe: Callable[[Any], None] | None = None
     ssh_user: str = ""  # Ray's default
 
 
@@ -66,7 +86,9 @@ QUIRKS = {
     "aliyun": Quirks(
         ALIYUN_RULE, 180.0, stops_by_default=True, tags_at_launch=False, jams=True, read=_aliyun
     ),
-    "vsphere": Quirks(can_stop=False, tags_at_launch=False, keeps_tags=False, ssh_user="ray"),
+    "vsphere": Quirks(
+        can_stop=False, tags_at_launch=False, keeps_tags=False, probe=_probe_vsphere, ssh_user="ray"
+    ),
     # The coordinator serves one request at a time, from one file.
     "local": Quirks(listing_lag_s=0.0, can_stop=False),
     "external": Quirks(),
