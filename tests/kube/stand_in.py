@@ -4,6 +4,7 @@ It runs the pods that ask for its scheduler. One gRPC server is every head, told
 """
 
 import contextlib
+import json
 import re
 import secrets
 import socket
@@ -35,6 +36,7 @@ class Head:
     floor: int = 0
     is_down: bool = False
     reads: int = 0
+    version: str = ""
 
     def state(self):
         self.reads += 1
@@ -93,6 +95,8 @@ class StandIn(grpc.GenericRpcHandler):
                 reply.cluster_id = head.id
             elif method == "GetClusterResourceState":
                 reply.cluster_resource_state.CopyFrom(head.state())
+            elif method == "InternalKVGet" and b"CLUSTER_METADATA" in data and head.version:
+                reply.value = json.dumps({"ray_version": head.version}).encode()
             elif method == "DrainNode":
                 reply.is_accepted = head.drain(scaling.DrainNodeRequest.FromString(data).node_id)
             return reply.SerializeToString()
@@ -133,7 +137,8 @@ class StandIn(grpc.GenericRpcHandler):
         elif kind == "ADDED":
             self.created.append(pod.name)
             if pod.is_head:
-                self.heads[cluster] = Head()
+                image = body["spec"]["containers"][0]["image"]
+                self.heads[cluster] = Head(version=image[4:] if image.startswith("ray:") else "")
             self._pool.submit(self._start, body, pod, self.heads.get(cluster))
 
     def _start(self, body, pod, head):
@@ -141,6 +146,8 @@ class StandIn(grpc.GenericRpcHandler):
         if container["image"] == "crashes":
             ended = {"exitCode": 127, "message": "bash: ray: command not found"}
             return self.set_state(body, {"terminated": ended}, "Failed")
+        if body["spec"].get("schedulingGates"):
+            return None
         if head:
             cpus = re.search(r'--num-cpus=(\d+)|CPU\\?": (\d+)', str(container))
             total = {"CPU": int(cpus[1] or cpus[2]) if cpus else 1}

@@ -157,6 +157,34 @@ def test_pods_that_never_start_are_bounded_and_another_group_is_tried(space, ray
     assert "exited with code 127" in sick.cli("why")
 
 
+def test_a_gated_pod_keeps_its_place_past_the_start_timeout_and_says_why(space, ray):
+    gated = template(pod={"schedulingGates": [{"name": "example.com/admission"}]})
+    body = cluster("gated", group("a", least=1, pod=gated), settings={"start_timeout_s": 2})
+    queued = space.add(body)
+    queued.wait(
+        lambda: "SchedulingGated: example.com/admission" in (queued.status.get("reason") or "")
+    )
+    after_some_looks(queued, ray.heads["gated"])
+    assert sum(name.startswith("gated-a") for name in ray.created) == len(queued.pods()) == 1
+    assert queued.condition("ReplicaFailure")["status"] == "False"
+
+
+def test_an_old_ray_is_named_and_does_not_start_if_a_token_was_asked_for(space, ray):
+    old, asking = template(image="ray:2.30.0"), {"authOptions": {"mode": "token"}}
+    warned = space.add(cluster("warned", head=old))
+    stopped = space.add(cluster("stopped", group("a", least=1), head=old, **asking))
+    declared = space.add(cluster("declared", rayVersion="2.46.0", **asking))
+    warned.wait_until_ready()
+    warned.wait(lambda: "The cluster is open" in (warned.status.get("reason") or ""))
+    assert "The head runs Ray 2.30.0" in warned.status["reason"]
+    for each in (stopped, declared):
+        each.wait(lambda each=each: each.status.get("state") == "suspended")
+        assert "has no token auth" in each.status["reason"]
+    assert not any(name.startswith(("stopped-a", "declared")) for name in ray.created)
+    stopped.edit(lambda spec: spec["headGroupSpec"].update(template=template(image="ray:2.52.0")))
+    stopped.wait_until_ready(1)
+
+
 def test_a_quota_refusal_shows_and_the_cluster_is_not_ready(space):
     """Scenario 22."""
     space.kubectl("create", "quota", "few", "--hard=pods=1")

@@ -7,6 +7,7 @@ from functools import partial
 from raytide.control.calls import Call, Calls
 from raytide.model.provider import Provider
 from raytide.model.ray import RayLink
+from raytide.model.releases import release_problems
 from raytide.model.snapshot import Listing, Reading
 from raytide.model.tuning import Tuning
 
@@ -44,7 +45,7 @@ class Observer:
 
     @property
     def problems(self) -> dict[str, str]:
-        found = {}
+        found = release_problems(self.reading.state) if self.reading else {}
         if self._ray.error:
             found["ray"] = f"Ray cannot be read, so scaling is paused: {self._ray.error}"
         if self._machines.error:

@@ -26,6 +26,7 @@ from raytide.local.supervisor import CONTROLLER, SUPERVISOR, start_daemon
 from raytide.local.view import describe_cluster, head_serves, read_store
 from raytide.model.config import ClusterConfig
 from raytide.model.recipe import Remote
+from raytide.model.releases import NO_TOKEN
 from raytide.processes import ProcessId
 from raytide.providers.process.raystart import has_started
 from raytide.raylink.access import tls_from
@@ -198,8 +199,16 @@ def is_ready(directory: ClusterDir, is_new: bool) -> bool:
     if dead or not head_serves(directory, record):
         return False
     status, _ = read_store(directory)
+    if is_new and record.remote and NO_TOKEN in status.problems:
+        _check_token_is_optional(directory, status.problems[NO_TOKEN])
     has_controller = not record.remote or bool(notes.beat(directory).get("pid"))
     return status.ready and status.config_digest == digest and has_controller
+
+
+def _check_token_is_optional(directory: ClusterDir, problem: str) -> None:
+    """The set-up has asked already, but a start command may run another Ray than the shell's."""
+    if (remote := saved_config(directory).remote) and remote.requires_token:
+        raise ClusterError(f"auth_mode asks for a token, and {problem}")
 
 
 def holdup(directory: ClusterDir) -> str:

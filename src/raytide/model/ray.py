@@ -57,6 +57,8 @@ class RayState:
     drivers: Drivers | None = None  # only if they were asked for
     unreadable: tuple[str, ...] = ()  # the records that were set aside
     session: str = ""  # Ray's name for this run of the head
+    version: str = ""  # of the head's Ray, if it says
+    ignores_token: bool = False  # we have a token for it, and its Ray is too old to check one
     # By idle node. It grows between any two readings, and that alone is no news.
     idle_s: Mapping[str, float] = field(default_factory=dict, compare=False)
 

@@ -81,3 +81,8 @@ class Remote:
     dashboard_on_loopback: bool
     uses_token: bool
     file: Mapping[str, Any] = field(repr=False)  # all of it, in today's style
+
+    @property
+    def requires_token(self) -> bool:
+        """Whether the file asks for a token in so many words, and not only by default."""
+        return self.uses_token and "auth_mode" in self.file

@@ -129,8 +129,14 @@ class ClusterKeeper(Keeper):
     def _halt(self, spec: ClusterSpec, store: ConfigMapStore) -> str:
         """A policy's teardown lasts until the resource is edited."""
         state, notes = store.load(), store.contents.notes
+        # A cluster that has begun to serve may have work, and is only warned.
+        self.link.requires_token = spec.requires_token and not self._record.provisioned
         if state.teardown and notes.get("torn_down") not in (None, self._specs.digest):
             store.commit(state := State(ledger=state.ledger), ())
+        refusal = self.link.refusal or ("" if self._record.uid else spec.token_refusal)
+        if self.link.requires_token and refusal and not state.teardown:
+            state = replace(state, teardown=True, teardown_reason=refusal)
+            store.commit(state, [Event(time.time(), EventKind.SHUTDOWN, refusal)])
         if state.teardown:
             store.note(torn_down=self._specs.digest)
             return f"It took itself down: {state.teardown_reason}. Any edit starts it again."

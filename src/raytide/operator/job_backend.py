@@ -52,6 +52,9 @@ class OnKubernetes(RayJobs):
         view, head = cluster.view, cluster.view.head
         if self._job.fresh and view.spec is None and view.invalid:
             return Answer(verdict=Verdict(Ending.REFUSED, view.invalid), place=place)
+        if self._job.fresh and view.state.teardown and view.halt:
+            text = f"{place.cluster} did not start. {view.halt}"
+            return Answer(verdict=Verdict(Ending.STARTUP_FAILED, text), place=place)
         crash = view.record.cause or (head.last_crash if head else "")
         crash = crash or (head.snag_text if head and head.cannot_start(time.time()) else "")
         if self._job.fresh and crash:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from raytide.errors import ClusterError
 from raytide.kube.pods import Pod
 from raytide.model.ray import RayReport, RayState
+from raytide.model.releases import lack_of_token
 from raytide.raylink.access import Access, host_and_port
 from raytide.raylink.gcs import GcsLink
 from raytide.raylink.presence import Card
@@ -25,6 +26,9 @@ class HeadLink:
         self.dashboard: Access | None = None
         # Then `replicas` rules, and a sidecar is welcome to set it.
         self.follows = False
+        # Then a head that cannot check a token never counts as answering, so it gets no work.
+        self.requires_token = False
+        self.refusal = ""  # why the present head is such a one
 
     @property
     def silent_s(self) -> float:
@@ -53,7 +57,7 @@ class HeadLink:
 
     def close(self) -> None:
         old, self._gcs, self._target, self.dashboard = self._gcs, None, None, None
-        self._silent_since, self._has_answered = None, False
+        self._silent_since, self._has_answered, self.refusal = None, False, ""
         if old:
             old.close()
 
@@ -67,6 +71,9 @@ class HeadLink:
             raise
         if gcs is not self._gcs:
             raise ClusterError("the head has been replaced")
+        if self.requires_token and (lack := lack_of_token(state.version)):
+            self.refusal = f"authOptions.mode asks for a token, and the head's {lack}"
+            raise ClusterError(self.refusal)
         self._silent_since, self._has_answered, self._has_rival = None, True, state.rival
         return replace(state, rival=False) if self.follows else state
 

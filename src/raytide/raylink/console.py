@@ -14,6 +14,7 @@ import ray
 from ray.core.generated import pubsub_pb2 as pubsub
 
 from raytide.raylink.channel import Channel, NoSuchServiceError
+from raytide.raylink.version import head_version
 
 EVERY_JOB = b"\xff" * 4
 SUMMARY = ":event_summary:"
@@ -21,9 +22,8 @@ OBSERVABILITY = "ObservabilityPubSubService"
 
 
 def is_our_release(channel: Channel, head_id: str) -> bool:
-    found = json.loads(channel.get(head_id, "CLUSTER_METADATA", "cluster") or b"{}")
     # Nightly builds all share one version.
-    return bool(found.get("ray_version") == ray.__version__) and "dev" not in ray.__version__
+    return head_version(channel, head_id) == ray.__version__ and "dev" not in ray.__version__
 
 
 def print_lines(channel: Channel, head_id: str, ip: str, lines: Sequence[str]) -> None:

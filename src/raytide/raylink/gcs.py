@@ -13,11 +13,13 @@ from ray.core.generated import autoscaler_pb2 as scaling
 from raytide.errors import ClusterError
 from raytide.model.demand import Demand
 from raytide.model.ray import Drivers, RayReport, RayState
+from raytide.model.releases import lack_of_token
 from raytide.raylink import console, encode, legacy
 from raytide.raylink.access import Access
 from raytide.raylink.channel import Channel, HeadReplacedError
 from raytide.raylink.decode import NodeDecoder, decode_state
 from raytide.raylink.presence import Card, Presence
+from raytide.raylink.version import head_version
 
 DRIVER_CHECK_S, LEGACY_STATUS_S = 2.0, 2.0
 RAYS_OWN = "_ray_internal_"  # the start of a namespace
@@ -38,6 +40,7 @@ class GcsLink:
         self._head_id = ""
         self._presence: Presence | None = None
         self._is_legacy: bool | None = None
+        self._version: str | None = None
         self._report: RayReport | None = None
         self._drivers = Drivers()
         self._next_driver_check = self._next_status = 0.0
@@ -71,7 +74,7 @@ class GcsLink:
         state = decode_state(reply.cluster_resource_state, head_id, self._decoder)
         if not any(node.is_head for node in state.nodes):
             raise ClusterError(f"the head at {channel.access.address} has no raylet running")
-        state = self._with_legacy_floor(state)
+        state = self._with_version(self._with_legacy_floor(state))
         if presence.is_ours:
             self._speak(state)
         drivers = self._drivers if with_drivers else None
@@ -153,6 +156,12 @@ class GcsLink:
         if self._is_legacy and self._report and self._clock() >= self._next_status:
             self._next_status = self._clock() + LEGACY_STATUS_S
             self._channel.put(state.head_id, legacy.STATUS, legacy.status(state, self._report))
+
+    def _with_version(self, state: RayState) -> RayState:
+        if self._version is None:  # a head writes it before it starts its raylet
+            self._version = head_version(self._channel, state.head_id)
+        ignores_token = bool(self._channel.access.token and lack_of_token(self._version))
+        return replace(state, version=self._version, ignores_token=ignores_token)
 
     def _with_legacy_floor(self, state: RayState) -> RayState:
         if self._is_legacy is None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from raytide.bootstrap import docker, sync
-from raytide.bootstrap.node import home_of
+from raytide.bootstrap.node import Node, home_of
 from raytide.bootstrap.shell import MAX_DROPS, Shell, UnreachableError
 from raytide.config.document import as_content
 from raytide.config.facts import completed
@@ -31,6 +31,7 @@ from raytide.local.remote.site import Site
 from raytide.model import provider as tags
 from raytide.model.provider import LaunchRequest, Machine, Outcome
 from raytide.model.recipe import INSTALL_RAY
+from raytide.model.releases import lack_of_token
 from raytide.providers.hosts import Hosts
 
 HEAD_WITHIN_S, POLL_S = 600.0, 1.0
@@ -71,6 +72,8 @@ def apply(site: Site, order: Order, log: Path) -> str:
 
     with afterwards:
         _despite_drops(shell, set_up)
+        if restarts and site.remote.requires_token:
+            _check_token_auth(node)
         if is_rays:
             node.stop_rays_own()
             if isinstance(site.cloud, Hosts):
@@ -85,6 +88,15 @@ def apply(site: Site, order: Order, log: Path) -> str:
         digest = push_config(site, shell, order)
         afterwards.pop_all()
     return digest
+
+
+def _check_token_auth(node: Node) -> None:
+    """Before Ray starts, since an old one would start open to all."""
+    if lack := lack_of_token(node.installed_ray()):
+        raise ClusterError(
+            f"auth_mode asks for a token, and the head's {lack}. "
+            "Install a newer Ray, or set auth_mode: disabled."
+        )
 
 
 def push_config(site: Site, shell: Shell, order: Order) -> str:

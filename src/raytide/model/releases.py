@@ -1,0 +1,42 @@
+"""What a head's release of Ray means for the cluster."""
+
+import re
+
+from raytide.model.ray import RayState
+
+OLDEST_SUPPORTED = (2, 46)
+TOKEN_SINCE = (2, 52)  # an older Ray ignores RAY_AUTH_MODE, and says nothing of it
+NO_TOKEN = "token"  # the topic of that problem
+
+
+def is_before(version: str, release: tuple[int, int]) -> bool:
+    """False for a version that is unknown or cannot be read."""
+    found = re.match(r"([0-9]{1,4})\.([0-9]{1,4})", version)
+    return found is not None and (int(found[1]), int(found[2])) < release
+
+
+def lack_of_token(version: str) -> str:
+    """Why a head of this version cannot have token auth. Empty unless that is so."""
+    if not is_before(version, TOKEN_SINCE):
+        return ""
+    return f"Ray {version} has no token auth, which needs Ray {_named(TOKEN_SINCE)} or later"
+
+
+def release_problems(ray: RayState) -> dict[str, str]:
+    """By topic."""
+    problems = {}
+    if is_before(ray.version, OLDEST_SUPPORTED):
+        problems["version"] = (
+            f"The head runs Ray {ray.version}, and Raytide needs {_named(OLDEST_SUPPORTED)} or "
+            "later, so scaling may go wrong. Install a newer Ray, or name a newer image."
+        )
+    if ray.ignores_token and not any(n.is_head and n.address == "127.0.0.1" for n in ray.nodes):
+        problems[NO_TOKEN] = (
+            f"{lack_of_token(ray.version)}. The cluster is open: whoever reaches the head can run "
+            "code on it."
+        )
+    return problems
+
+
+def _named(release: tuple[int, int]) -> str:
+    return f"{release[0]}.{release[1]}"
