@@ -34,8 +34,9 @@ def cluster(name, *groups, **fields):
 @pytest.fixture(scope="module")
 def operator(tmp_path_factory):
     operator = Operator(Space(), tmp_path_factory.mktemp("operator"))
-    for file in SAMPLES.glob("kuberay/crds/*.yaml"):
-        run("kubectl", "replace", "-f", file)
+    for plural in ("rayclusters", "rayjobs"):
+        for file in SAMPLES.glob(f"kuberay/crds/*{plural}*.yaml"):
+            run("kubectl", "replace", "-f", file)
     operator.start()
     yield operator
     operator.stop()

@@ -321,7 +321,9 @@ def test_the_sidecars_own_writes_are_no_edit_and_the_operator_accepts_its_ledger
 )
 def test_kuberays_samples_are_read(file):
     documents = [found.data for found in parse_all(file.read_bytes(), file.name)]
-    assert config_of(next(filter(names.RAY_CLUSTER.describes, documents))).worker_types
+    body = next(filter(names.RAY_CLUSTER.describes, documents))
+    groups = {group["groupName"] for group in body["spec"].get("workerGroupSpecs") or ()}
+    assert config_of(body).worker_types.keys() == groups
 
 
 def test_a_manifest_that_runs_the_sidecar_is_validated_as_the_sidecar_reads_it():
