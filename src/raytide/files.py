@@ -134,3 +134,16 @@ def current_directory() -> str:
 @cache
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def make_private_directory(path: Path) -> None:
+    """With any parents that are missing, which `mkdir` alone would leave open to all."""
+    if not path.parent.exists():
+        make_private_directory(path.parent)
+    path.mkdir(mode=0o700, exist_ok=True)
+
+
+def report(error: BaseException) -> None:
+    """For a daemon, whose standard error is a file on a disk that may be full."""
+    with contextlib.suppress(OSError):
+        os.write(2, f"{type(error).__name__}: {error}\n".encode(errors="replace"))

@@ -8,13 +8,12 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import cache
 from pathlib import Path
 
 import psutil
 
 from raytide.errors import ClusterError
-from raytide.files import open_private, write_private
+from raytide.files import boot_id, open_private, write_vital
 
 # Set for each node and inherited by all that it starts. It finds the orphans of a dead node.
 MARK = "RAYTIDE_NODE"
@@ -31,17 +30,17 @@ class ProcessId:
     @staticmethod
     def of(pid: int) -> "ProcessId":
         after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        return ProcessId(pid, f"{_boot_id()}/{int(after_name[19])}")
+        return ProcessId(pid, f"{boot_id()}/{int(after_name[19])}")
 
     @staticmethod
     def read(path: Path) -> "ProcessId | None":
         try:
             return ProcessId(**json.loads(path.read_bytes()))
-        except FileNotFoundError:
+        except (FileNotFoundError, ValueError, TypeError):  # a crash may leave it empty
             return None
 
     def write(self, path: Path) -> None:
-        write_private(path, json.dumps(asdict(self)).encode())
+        write_vital(path, json.dumps(asdict(self)).encode())
 
     def find(self) -> psutil.Process | None:
         with contextlib.suppress(psutil.Error, FileNotFoundError, ProcessLookupError):
@@ -49,11 +48,6 @@ class ProcessId:
             if ProcessId.of(self.pid) == self and not _has_ended(process):
                 return process
         return None
-
-
-@cache
-def _boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def running(pid_file: Path) -> psutil.Process | None:

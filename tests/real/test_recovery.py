@@ -65,7 +65,9 @@ def test_a_lost_store_dead_daemons_and_a_restarted_head(rig):
 
     for file in cluster.directory.glob("state.db*"):
         file.unlink()
-    cluster.wait(lambda: cluster.events("adopt"))
+    cluster.wait(
+        lambda: any("began a new one" in e["message"] for e in cluster.events("controller"))
+    )
     cluster.wait_for_workers(("one", "idle"))
 
     os.kill(cluster.pid("supervisor"), signal.SIGKILL)

@@ -2,6 +2,7 @@ import pytest
 
 from raytide.model.demand import Strategy
 from raytide.model.ray import Drivers
+from raytide.model.status import hopeless_requests
 from raytide.sim.cloud import Fault
 from tests.support import (
     config,
@@ -165,3 +166,14 @@ def test_a_cluster_is_shut_down_only_after_a_whole_timeout_seen_unused(sign_of_u
     sign_of_use(w)
     w.run(1700)
     assert not w.store.state.teardown
+
+
+def test_on_a_spent_budget_only_work_that_no_worker_will_take_is_hopeless():
+    w = world({"a": kind(3600, CPU=1, least=1), "b": kind(X=1)}, policy={"max_total_cost": 200})
+    w.run(300)
+    w.ray.submit(shape(CPU=1), 3, duration_s=600)
+    w.ray.submit(shape(X=1), 2, duration_s=600)
+    w.run(30)
+    ((count, text),) = hopeless_requests(w.status).values()
+    assert count == 2
+    assert "max_total_cost" in text

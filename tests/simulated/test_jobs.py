@@ -1,5 +1,6 @@
 """The job state machine and its driver, on a virtual clock and a cluster that misbehaves."""
 
+import errno
 import random
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -327,3 +328,24 @@ def test_whatever_happens_a_job_ends_within_its_limits_and_leaves_nothing(tmp_pa
     assert job.cost < (limits.max_cost or FOR_EVER) + 40
     if job.state == "succeeded":
         assert (world.fate(job.attempt).code, endings(job)[-1]) == (0, "succeeded")
+
+
+def refuse_records(world):
+    def save(job):
+        raise OSError(errno.EIO, "Input/output error")
+
+    world.directory.save = save
+
+
+def test_a_job_whose_record_cannot_be_stored_still_times_out_and_is_cleaned_up(tmp_path):
+    world = World(tmp_path, Fate(run_s=FOR_EVER), timeout_s=30)
+    world.run(until=lambda job: job.step is Step.RUNNING)
+    refuse_records(world)
+    assert world.run().verdict.ending is Ending.TIMEOUT
+    assert world.clusters == {}
+
+
+def test_a_job_begins_nothing_that_it_cannot_store(tmp_path):
+    refuse_records(world := World(tmp_path, Fate()))
+    assert "cannot be stored" in world.run().verdict.text
+    assert not world.made

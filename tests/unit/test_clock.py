@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from raytide.clock import Clock, remember_offset
+from raytide.model.ledger import Ledger
 
 
 @pytest.mark.parametrize("step_s", [-3600, 3600])
@@ -24,3 +25,8 @@ def test_a_process_that_starts_after_a_step_agrees_with_one_from_before(tmp_path
 
 def test_the_clock_runs_where_its_offset_cannot_be_kept(tmp_path):
     assert remember_offset(tmp_path / "missing", 5.0) == 5.0
+
+
+def test_spending_goes_on_under_a_clock_that_is_behind_the_ledger():
+    use = {"t": (1, 1.0)}
+    assert Ledger().billing(7200, use).billing(0, use).at(3600).cost == 1

@@ -37,3 +37,14 @@ def test_a_damaged_record_counts_as_lost_and_a_newer_one_is_refused():
     assert opened(gzip.compress(SAMPLE)[:50]).load() == State()
     with pytest.raises(ClusterError, match="newer Raytide"):
         opened(gzip.compress(json.dumps({"format": 2}).encode()))
+
+
+def test_a_record_that_cannot_be_read_takes_no_other_with_it():
+    fields, whole = json.loads(SAMPLE), opened(gzip.compress(SAMPLE)).contents
+    first, second = fields["state"]["claims"]
+    fields["state"]["claims"][first]["phase"] = fields["status"]["mode"] = "new"
+    fields["events"][0]["kind"], fields["state"]["teardown"] = "new", True
+    contents = opened(gzip.compress(json.dumps(fields).encode())).contents
+    assert (list(contents.state.claims), contents.state.teardown) == ([second], True)
+    assert (contents.state.ledger, contents.notes) == (whole.state.ledger, whole.notes)
+    assert contents.events == whole.events[1:]

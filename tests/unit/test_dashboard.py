@@ -340,3 +340,10 @@ def test_jobs_are_those_of_this_cluster_and_not_of_an_earlier_namesake(tmp_path,
     assert found() == [("submitted", "running"), ("made-it", "succeeded")]
     save(job("submitted"))
     assert found()[0] == ("submitted", "succeeded")
+
+
+def test_figures_from_a_silent_controller_are_not_shown_as_live():
+    assert "is-live" in render(Source())
+    page = render(Source(stale_seconds=600))
+    assert "is-live" not in page
+    assert "As of 10 min" in words(page)

@@ -1,6 +1,7 @@
 import pytest
 
-from raytide.files import last_words
+from raytide.files import last_words, read_vital, write_vital
+from tests.disk import small_disk
 
 TRACEBACK = "Traceback (most recent call last):\n  File 'x'\nValueError: no room\n"
 LOGGED = "10:00\tERROR services.py:1 -- No dashboard \n10:01\tERROR services.py:2 -- See logs\n"
@@ -26,3 +27,21 @@ def test_a_dead_process_is_explained_by_its_exception_or_else_its_last_line(
 ):
     (tmp_path / "out").write_text(output)
     assert last_words(tmp_path / "out") == words
+
+
+@pytest.mark.slow
+def test_a_vital_file_is_written_on_a_full_disk_and_a_reboot_leaves_the_one_before(tmp_path):
+    with small_disk(tmp_path / "disk") as disk:
+        write_vital(file := disk.path / "record", b"first")
+        disk.fill()
+        write_vital(file, b"second")
+        write_vital(file, b"third")
+        assert file.read_bytes() == b"third"
+        assert file.stat().st_mode & 0o777 == 0o600
+        file.readlink().unlink()
+        assert read_vital(file) == b"first"
+        disk.free()
+        write_vital(file, b"fourth")
+        assert [(found.name, found.read_bytes()) for found in disk.path.iterdir()] == [
+            ("record", b"fourth")
+        ]

@@ -2,19 +2,27 @@
 
 import json
 import shutil
+import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from raytide import clock
 from raytide.errors import ClusterError
+from raytide.local import home, view
 from raytide.local.home import ClusterDir
-from raytide.local.remote import notes
+from raytide.local.remote import mirror, notes
 from raytide.local.remote.head_files import Head
+from raytide.model.ledger import Ledger
+from raytide.model.plan import Event, EventKind
+from raytide.model.snapshot import State
 from raytide.monitor.records import MonitorDir
 from raytide.monitor.sidecar_spec import SidecarSpec
 from raytide.providers.adapter.book import Book
 from raytide.providers.aws.journal import Journal
 from raytide.providers.hosts import CODEC
+from raytide.store.sqlite import Cursor, SqliteStore
 from tests.manifests import cluster, group
 
 
@@ -70,3 +78,41 @@ def test_a_launchs_note_opens_unless_a_later_release_wrote_it(stored, provider, 
     note.write_text(json.dumps(json.loads(note.read_text()) | {"format": 2}))
     with pytest.raises(ClusterError, match="Upgrade"):
         machines(stored / provider)
+
+
+def test_a_damaged_record_is_read_from_its_copy(stored):
+    directory = ClusterDir(stored)
+    directory.write(record := directory.read())
+    directory.record_file.write_text("")
+    assert directory.read() == record
+
+
+def test_an_unreadable_cluster_is_named_and_holds_up_no_other(cli, stored, tmp_path, monkeypatch):
+    for name, record in (("clusters/bad", "cluster.json"), ("monitors/worse", "monitor.json")):
+        (tmp_path / "home" / name).mkdir(parents=True)
+        (tmp_path / "home" / name / record).touch()
+    shutil.copytree(stored, tmp_path / "home/clusters/demo")
+    listed = cli("list", "--json")
+    assert json.loads(listed.stdout)[0]["state"] == "unreadable"
+    assert "bad/cluster.json cannot be read" in listed.stderr
+    assert "no cluster named other" in cli("status", "other").stderr
+    monkeypatch.setenv("RAYTIDE_HOME", str(tmp_path / "home"))
+    assert list(home.readable_records()) == [ClusterDir(stored).read()]
+
+
+def test_a_teardown_that_nothing_carries_on_says_what_to_do(stored):
+    directory = ClusterDir(stored)
+    status = view.describe_cluster(directory, replace(directory.read(), state="stopping"))
+    assert "Run `raytide down demo`" in status["problems"][0]["message"]
+
+
+def test_a_head_is_read_by_its_own_clock_and_its_silent_controller_shows(stored, tmp_path):
+    directory, on_head, now = ClusterDir(stored), SqliteStore(tmp_path / "s"), clock.now() - 7200
+    ledger = Ledger().billing(now - 3600, {"t": (1, 1.0)})
+    on_head.commit(State(ledger=ledger), [Event(now, EventKind.JOIN, "")])
+    message = {"beat": {"pid": 1, "supervised": True}, "changes": on_head.changes(Cursor())}
+    mirror.take(directory, json.dumps(message | {"now": now, "stale_s": 9}).encode() + b"\n")
+    status = view.describe_cluster(directory, replace(directory.read(), remote=True, state="up"))
+    assert (status["state"], status["stale_seconds"]) == ("degraded", 9)
+    assert status["total_cost"] == pytest.approx(1, abs=0.1)
+    assert view.read_events(directory, 0)[0][1]["time"] == pytest.approx(time.time(), abs=360)

@@ -1,6 +1,7 @@
 import json
 import shutil
 import sqlite3
+import subprocess
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -10,13 +11,16 @@ import pytest
 from raytide import ClusterError
 from raytide.model.claims import Claim, Phase
 from raytide.model.history import Sample, Totals
+from raytide.model.ledger import Ledger
 from raytide.model.plan import Event, EventKind
 from raytide.model.reasons import Reason, Why
 from raytide.model.snapshot import State
+from raytide.model.status import Status
 from raytide.sim.cloud import Fault
 from raytide.sim.recording import trace_of
-from raytide.store import MAX_EVENTS
-from raytide.store.sqlite import Cursor, SqliteStore, open_for_control
+from raytide.store import MAX_EVENTS, StoreError
+from raytide.store.sqlite import Cursor, SqliteReader, SqliteStore, open_for_control
+from tests.disk import small_disk
 from tests.support import kind, shape, world
 
 
@@ -121,3 +125,103 @@ def test_a_copy_follows_a_store_through_json(tmp_path):
             source.totals(),
         )
     assert not any(source.changes(cursor).values())
+
+
+def spent(*names):
+    claims = {n: Claim(n, "t", Phase.RUNNING, Reason(Why.DEMAND, ""), 0.0, 0.0) for n in names}
+    ledger = Ledger().billing(0, {"t": (1, 100.0)}).billing(3600, {})
+    return State(claims, ledger=ledger, teardown=True)
+
+
+DAMAGE = [
+    ": > s.db",
+    "rm s.db",
+    "rm s.db*",
+    "rm s.db-wal",
+    ": > s.db-wal",
+    "echo nonsense > s.db",
+    "cp s.db other && mv other s.db",
+]
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_file_that_is_damaged_under_its_writer_is_written_again_whole(tmp_path, damage):
+    store, reader = open_for_control(tmp_path / "s.db"), SqliteReader(tmp_path / "s.db")
+    store.commit(state := spent("x"), [Event(0.0, EventKind.JOIN, "")] * 5)
+    store.publish(Status(ready=True))
+    subprocess.run(["sh", "-c", damage], cwd=tmp_path, check=True)
+    assert reader.report()[1].cost == 100
+    store.commit(state, ())
+    assert reader.report() == (Status(ready=True), state.ledger)
+    assert "began a new one" in reader.events(after=5)[0][1].message
+    assert SqliteStore(tmp_path / "s.db").load() == state
+
+
+def test_reading_creates_and_changes_nothing(tmp_path):
+    assert SqliteReader(tmp_path / "s.db").events() == []
+    assert list(tmp_path.iterdir()) == []
+    (tmp_path / "s.db").touch()
+    assert SqliteReader(tmp_path / "s.db").report() == (Status(), Ledger())
+    assert [file.stat().st_size for file in tmp_path.iterdir()] == [0]
+
+
+def test_a_record_that_cannot_be_read_takes_no_other_with_it(tmp_path):
+    with closing(open_for_control(tmp_path / "s.db")) as store:
+        store.commit(spent("x", "y"), [Event(0.0, EventKind.JOIN, "")] * 2)
+        store.publish(Status())
+    (tmp_path / "s-backup.json").unlink()
+    with closing(sqlite3.connect(tmp_path / "s.db")) as db, db:
+        db.execute("UPDATE records SET body = replace(body, 'running', 'new') WHERE key = 'x'")
+        db.execute("UPDATE records SET body = replace(body, 'scaling', 'new')")
+        db.execute("UPDATE events SET body = replace(body, 'join', 'new') WHERE serial = 1")
+    store = open_for_control(tmp_path / "s.db")
+    state = store.load()
+    assert state.rebuilt_at
+    assert replace(state, rebuilt_at=0.0) == spent("y")
+    assert (store.report()[1].cost, len(store.events())) == (100, 1)
+    store.commit(spent("y"), ())
+    assert store.load() == spent("y")
+
+
+@pytest.mark.parametrize("damage", ["rm s.db*", ": > s.db", "echo nonsense > s.db"])
+def test_the_spending_and_a_teardown_outlive_the_file(tmp_path, damage):
+    with closing(open_for_control(tmp_path / "s.db")) as store:
+        store.commit(spent("x"), ())
+    subprocess.run(["sh", "-c", damage], cwd=tmp_path, check=True)
+    state = open_for_control(tmp_path / "s.db").load()
+    assert state.rebuilt_at
+    assert replace(state, rebuilt_at=0.0) == spent()
+
+
+def test_a_copy_keeps_its_rows_while_the_store_is_lost_and_follows_the_new_one(tmp_path):
+    source, copy, cursor = SqliteStore(tmp_path / "a"), SqliteStore(tmp_path / "b"), Cursor()
+    source.commit(spent("x"), [Event(0.0, EventKind.JOIN, "")] * 5)
+    copy.absorb(source.changes(cursor))
+    (tmp_path / "a").unlink()
+    copy.absorb(source.changes(cursor))
+    assert copy.load() == spent("x")
+    source.commit(spent("y"), ())
+    copy.absorb(source.changes(cursor))
+    assert (copy.load(), copy.events()) == (spent("y"), source.events())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_full_disk_loses_no_spending_and_the_next_commit_makes_up_for_it(tmp_path, restarts):
+    with small_disk(tmp_path / "disk") as disk:
+        store = open_for_control(path := disk.path / "s.db")
+        store.commit(State(spent("x", "y").claims), ())
+        if restarts:
+            store.close()
+        disk.fill()
+        store = open_for_control(path) if restarts else store
+        assert set(store.load().claims) == {"x", "y"}
+        with pytest.raises(StoreError):
+            store.commit(spent("y", "z"), ())
+        with pytest.raises(StoreError):
+            store.publish(Status(ready=True))
+        assert SqliteReader(path).report() == (Status(ready=True), spent().ledger)
+        disk.free()
+        store.commit(spent("y", "z"), ())
+        assert not (disk.path / "s-backup.json").is_symlink()
+        assert SqliteStore(path).load() == spent("y", "z")

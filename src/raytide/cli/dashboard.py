@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import sys
-import time
 from pathlib import Path
 
+from raytide import clock
 from raytide.cli import finding, render
 from raytide.cli.finding import Named
 from raytide.cli.render import Json
@@ -56,8 +56,8 @@ def jobs_on(cluster: str, created_at: float) -> list[Json]:
         with contextlib.suppress(ClusterError, FileNotFoundError):  # damaged, or just pruned
             stat = directory.record_file.stat()
             job = _read_job(directory.path, (stat.st_ino, stat.st_mtime_ns))
-            if _ran_on(job, cluster, created_at):
-                found.append(describe_job(job, time.time()))
+            if _ran_on(job, cluster, clock.from_wall(created_at)):
+                found.append(describe_job(job, clock.now()))
     return sorted(found, key=lambda job: -job["created_at"])
 
 

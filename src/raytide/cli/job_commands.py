@@ -70,7 +70,8 @@ def beginner(fresh: bool) -> Callable[..., None]:
             str | None, _option("TIME", "Keep a failed job's fresh cluster up this long.")
         ] = None,
         fail_fast: Annotated[
-            bool, typer.Option("--fail-fast", help="Fail if it asks for what no node type has.")
+            bool,
+            typer.Option("--fail-fast", help="Fail if no node type or budget allows its work."),
         ] = False,
         detach: Annotated[
             bool, typer.Option("--detach", "-d", help="Print the job's id, and leave it running.")

@@ -1,9 +1,9 @@
 """`raytide jobs`. Each command also brings back the runner of any job that has lost its own."""
 
 import sys
-import time
 from collections.abc import Iterator
 
+from raytide import clock
 from raytide.cli import finding, operator, render, render_jobs
 from raytide.cli.finding import Named
 from raytide.cli.terminal import Progress, plain, write_result
@@ -19,7 +19,7 @@ from raytide.model.text import plural
 
 def list_jobs(as_json: bool) -> None:
     newest_first = sorted((job for _, job in _every_job()), key=lambda job: -job.created_at)
-    jobs = [describe_job(job, time.time()) for job in newest_first]
+    jobs = [describe_job(job, clock.now()) for job in newest_first]
     if as_json:
         render.show_json(jobs)
     elif jobs:
@@ -33,7 +33,7 @@ def status(named: Named, as_json: bool) -> None:
         operator.job_status(rayjob, as_json)
         return
     directory = _find(named.text)
-    job = describe_job(directory.read(), time.time())
+    job = describe_job(directory.read(), clock.now())
     if as_json:
         render.show_json(job | {"events": list(records.Events(directory.events).read())})
     else:
@@ -68,11 +68,11 @@ def stop(job_id: str) -> None:
         with Progress() as progress:
             progress.stage(f"Stopping job {directory.id}")
             Follower(directory, Listener()).wait(until_done=True)
-    render.show(render_jobs.summary(describe_job(directory.read(), time.time())))
+    render.show(render_jobs.summary(describe_job(directory.read(), clock.now())))
 
 
 def prune(older_than_s: float) -> None:
-    cutoff, count = time.time() - older_than_s, 0
+    cutoff, count = clock.now() - older_than_s, 0
     for directory, job in _every_job():
         if job.step is Step.DONE and job.since <= cutoff:
             directory.delete()

@@ -75,7 +75,12 @@ def summary(status: Json) -> str:
     parts = [", ".join(f"{n} {t} {state}" for (t, state), n in counts.items()) or "no workers"]
     if waiting := sum(w["count"] for w in status["waiting"]):
         parts.append(f"{waiting:,} waiting")
-    return " · ".join([*parts, spend(status)])
+    return " · ".join([*parts, spend(status)]) + _age(status)
+
+
+def _age(status: Json) -> str:
+    stale_s = status["stale_seconds"]
+    return "" if stale_s is None else f" (as of {duration(stale_s)} ago)"
 
 
 def status_page(status: Json) -> str:
@@ -88,7 +93,7 @@ def status_page(status: Json) -> str:
     state = status["state"] + MODES.get(status["mode"], "")
     blocks = [
         f"{status['name']} is {state}: {plural(len(status['nodes']), 'worker')}, "
-        f"{spend(status)}\n"
+        f"{spend(status)}{_age(status)}\n"
         f"Ray {status['ray_address']}, {dashboard}controller {alive}"
     ]
     if status["problems"]:

@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from raytide import clock
 from raytide.cli import render, render_jobs
 from raytide.cli.terminal import (
     Interrupted,
@@ -107,7 +108,7 @@ def _attend(directory: JobDir, follower: Follower, progress: Progress) -> int:
 def _close(directory: JobDir, job: Job, progress: Progress) -> None:
     if explanation := directory.explanation(len(job.attempts)):
         progress.line(explanation)
-    progress.line(render_jobs.summary(describe_job(job, time.time())))
+    progress.line(render_jobs.summary(describe_job(job, clock.now())))
 
 
 def _listener(progress: Progress) -> Listener:
@@ -117,14 +118,14 @@ def _listener(progress: Progress) -> Listener:
         nonlocal due
         if progress.is_live and time.monotonic() >= due:
             due = time.monotonic() + FOOTER_EVERY_S
-            progress.footer(_cluster_line(job) or story.progress(job, time.time()))
+            progress.footer(_cluster_line(job) or story.progress(job, clock.now()))
 
     def report(job: Job) -> None:
         if not progress.is_live:
-            progress.line(story.progress(job, time.time()))
+            progress.line(story.progress(job, clock.now()))
 
-    def event(text: str) -> None:
-        progress.line(f"{time.strftime('%H:%M:%S')}  {text}")
+    def event(text: str, at: float) -> None:
+        progress.line(f"{time.strftime('%H:%M:%S', time.localtime(at))}  {text}")
 
     return Listener(progress.output, event, tick, report)
 

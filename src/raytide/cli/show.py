@@ -11,7 +11,7 @@ from raytide.cli.terminal import plain
 from raytide.errors import ClusterError, UsageError
 from raytide.local import home
 from raytide.local.cluster import Cluster
-from raytide.local.view import Json, describe_cluster
+from raytide.local.view import Json, describe_cluster, describe_unreadable
 from raytide.model.text import duration, money
 from raytide.monitor.records import MonitorDir
 
@@ -20,13 +20,15 @@ WATCH_EVERY_S = 0.5
 
 def list_clusters(as_json: bool) -> None:
     found = []
-    for directory in home.cluster_dirs():
+    for directory in (*home.cluster_dirs(), *MonitorDir.all()):
         try:
-            if (record := directory.read()) and record.state != "down":
+            if isinstance(directory, MonitorDir):
+                found += [directory.status()] if directory.matters else []
+            elif (record := directory.read()) and record.state != "down":
                 found.append(describe_cluster(directory, record))
         except ClusterError as error:
             print(f"warning: {directory.name}: {plain(str(error))}", file=sys.stderr)
-    found += [monitor.status() for monitor in MonitorDir.all() if monitor.matters]
+            found.append(describe_unreadable(directory, str(error)))
     if as_json:
         render.show_json(found)
     elif not found:
@@ -110,7 +112,8 @@ def _watch(cluster: Watched) -> Iterator[Json]:
 def _gist(status: Json) -> object:
     """The status without its running clocks."""
     nodes = [(node["id"], node["state"], node["reason_code"]) for node in status["nodes"]]
-    return status["state"], status["controller"], nodes, status["waiting"], status["problems"]
+    problems = [p["topic"] if p["topic"] == "controller" else p for p in status["problems"]]
+    return status["state"], status["controller"], nodes, status["waiting"], problems
 
 
 def events(named: Named, follow: bool, as_json: bool) -> None:

@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, start_http_se
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from raytide import clock
 from raytide.control.passes import Pass
 from raytide.control.tally import Histogram, Tally
 from raytide.model.claims import JOINED, PENDING, Phase
@@ -106,7 +107,7 @@ def _of_status(subject: Subject) -> Iterator[Point]:
     status = subject.status
     yield "cluster_ready", {}, subject.ready
     yield "price_dollars_per_hour", {}, subject.ledger.price_per_hour
-    yield "cost_dollars", {}, subject.ledger.at(time.time()).cost
+    yield "cost_dollars", {}, subject.ledger.at(clock.now()).cost
     if status.max_price_per_hour is not None:
         yield "price_cap_dollars_per_hour", {}, status.max_price_per_hour
     if status.max_total_cost is not None:
@@ -132,7 +133,7 @@ def _of_tally(tally: Tally) -> Iterator[Point]:
             yield "last_pass_timestamp_seconds", {}, tally.due_since
         return
     now = last.snapshot.now
-    yield "last_pass_timestamp_seconds", {}, now
+    yield "last_pass_timestamp_seconds", {}, clock.to_wall(now)
     yield "longest_wait_seconds", {}, now - min(tally.waiting_since.values(), default=now)
     for why, seconds in tally.waited_s.items():
         yield "waited_seconds", {"reason": why}, seconds

@@ -1,12 +1,13 @@
 """Drives one job: make its step's call, advance, commit. It can resume from any commit."""
 
+import contextlib
 import threading
-import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
+from raytide import clock as steady_clock
 from raytide.errors import RaytideError, UsageError
 from raytide.jobs import story, triage
 from raytide.jobs.backend import Backend
@@ -54,7 +55,7 @@ class Driver:
         backend: Backend,
         journal: Journal,
         secrets: Collection[str] = (),
-        clock: Callable[[], float] = time.time,
+        clock: Callable[[], float] = steady_clock.now,
         save_every_s: float = SAVE_COST_EVERY_S,
     ) -> None:
         # Nobody has tried the calls in the meantime.
@@ -65,6 +66,7 @@ class Driver:
         self._copies: dict[int, LogCopy] = {}
         self._saved_at = clock()
         self._warned: set[str] = set()
+        self.unsaved = ""  # why the record is behind, if it is
 
     def close(self) -> None:
         for copy in self._copies.values():
@@ -84,13 +86,21 @@ class Driver:
             self._journal.note(line)
         urgent = _gist(job) != _gist(self._saved)
         if urgent or (job != self._saved and news.now - self._saved_at >= self._save_every_s):
-            self._journal.save(job)
-            self._saved, self._saved_at = job, news.now
+            self._save(job, news.now)
         if job.step is not before.step:
             return 0.0
         if job.troubled_since:  # each pause is as long as all before it
             return max(self._backend.poll_s, min(news.now - job.troubled_since, MAX_BACKOFF_S))
         return max(self._backend.poll_s, min((news.now - job.since) / 100, MAX_PAUSE_S))
+
+    def _save(self, job: Job, now: float) -> None:
+        """Without its record a job is still timed, stopped and cleaned up, but begins nothing."""
+        try:
+            self._journal.save(job)
+        except OSError as error:
+            self.unsaved = f"the job's record cannot be stored: {error.strerror}"
+        else:
+            self._saved, self._saved_at, self.unsaved = job, now, ""
 
     def _call(self, job: Job, stop: Verdict | None) -> tuple[Answer, Usage | None]:
         if job.step in (Step.WAITING, Step.DONE):
@@ -99,9 +109,10 @@ class Driver:
         try:
             if job.step is Step.RELEASING:
                 return Answer(done=True), backend.release(attempt)
-            # Nothing is begun once a stop is known.
+            # Nothing is begun once a stop is known, or before its step is stored.
             begins = job.step in (Step.STARTING, Step.SUBMITTING)
-            answer = Answer() if stop and begins else self._ask(job)
+            is_held = begins and (stop or self.unsaved)
+            answer = Answer(trouble=self.unsaved) if is_held else self._ask(job)
         except (RaytideError, OSError) as error:
             final = isinstance(error, UsageError) and job.step in (Step.STARTING, Step.SUBMITTING)
             refusal = Verdict(Ending.REFUSED, str(error))
@@ -109,9 +120,10 @@ class Driver:
         if (verdict := answer.verdict) and verdict.ending in QUOTING:
             answer = replace(answer, verdict=replace(verdict, text=self._redact(verdict.text)))
         answer = replace(answer, trouble=self._redact(answer.trouble))
-        try:
+        with contextlib.suppress(RaytideError, OSError):  # the cost cap holds without them
             for line in backend.events(attempt):
                 self._journal.note(line)
+        try:
             return answer, backend.usage(attempt)
         except (RaytideError, OSError):  # an unreadable bill is no reason to end the job
             return answer, None

@@ -24,14 +24,14 @@ def revive(directory: JobDir) -> bool:
     return needed
 
 
-def _nothing(_: object) -> None:
+def _nothing(*_: object) -> None:
     pass
 
 
 @dataclass(slots=True)
 class Listener:
     output: Callable[[bytes], None] | None = None
-    event: Callable[[str], None] = _nothing
+    event: Callable[[str, float], None] = _nothing  # with its wall time
     tick: Callable[[Job], None] = _nothing
     progress: Callable[[Job], None] = _nothing
 
@@ -78,7 +78,7 @@ class Follower:
                 break
             self._number, self._output = self._number + 1, None
         for event in events:
-            self.listener.event(str(event["message"]))
+            self.listener.event(str(event["message"]), event["time"])
 
     def _revive(self) -> None:
         if time.monotonic() < self._revive_at:

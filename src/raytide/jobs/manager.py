@@ -4,12 +4,12 @@ import logging
 import os
 import signal
 import threading
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from raytide import clock
 from raytide.config.load import check_unaltered
 from raytide.errors import CommandTimeout, JobStartupFailed, JobStartupTimeout, UsageError
 from raytide.jobs import story, triage
@@ -111,7 +111,7 @@ class JobManager:
         stopped = TERMINATED if last and last.ran_at else TERMINATED_EARLY
         gave_up = self.last_job_status == "OUT_OF_RETRIES"  # Anyscale's word, whatever the cause
         code = FAILED if gave_up else CODES.get(job.verdict.ending, stopped)
-        return code, last.run_s(time.time()) if last else 0.0
+        return code, last.run_s(clock.now()) if last else 0.0
 
     def get_last_logs(self) -> str:
         """The end of the command's output, or else the Ray log that best explains its failure."""
@@ -167,9 +167,11 @@ class JobManager:
                 directory.order_stop(signals[0], interrupted=True)
 
         def progress(job: Job) -> None:
-            log.info("%s", story.progress(job, time.time()))
+            log.info("%s", story.progress(job, clock.now()))
 
-        follower = Follower(directory, Listener(None, lambda t: log.info("%s", t), tick, progress))
+        follower = Follower(
+            directory, Listener(None, lambda t, _: log.info("%s", t), tick, progress)
+        )
         try:
             self._directory = directory
             log.info("Began job %s", directory.id)

@@ -12,11 +12,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter
 
 from raytide.errors import ClusterError, UsageError
-from raytide.files import write_private
+from raytide.files import read_vital, write_private, write_vital
 from raytide.jobs.copying import FileSink
 from raytide.jobs.entrypoint import OutputFilter
 from raytide.local import home
@@ -47,9 +48,13 @@ class JobDir:
         doomed = self.path.with_name(f".old-{secrets.token_hex(4)}")
         shutil.rmtree(self.path.rename(doomed))
 
+    @property
+    def exists(self) -> bool:
+        return os.path.lexists(self.record_file)
+
     def read(self) -> Job:
         try:
-            fields = json.loads(self.record_file.read_bytes())
+            fields = json.loads(read_vital(self.record_file))
             if fields["format"] > FORMAT:
                 raise ClusterError(f"{self.id} was started by a newer Raytide. Upgrade to it.")
             return CODEC.validate_python(fields)
@@ -59,7 +64,7 @@ class JobDir:
 
     def save(self, job: Job) -> None:
         fields = {"format": FORMAT, **CODEC.dump_python(job, mode="json")}
-        write_private(self.record_file, json.dumps(fields, indent=1).encode())
+        write_vital(self.record_file, json.dumps(fields, indent=1).encode())
 
     def note(self, text: str) -> None:
         with contextlib.suppress(OSError):  # a full disk must not keep a cluster up
@@ -69,12 +74,14 @@ class JobDir:
 
     def order_stop(self, number: int = signal.SIGTERM, interrupted: bool = False) -> None:
         if not self._stop.exists():
-            write_private(self._stop, json.dumps([number, interrupted]).encode())
+            write_vital(self._stop, json.dumps([number, interrupted]).encode())
 
     def stop_order(self) -> Verdict | None:
-        if not self._stop.exists():
+        if not os.path.lexists(self._stop):
             return None
-        number, interrupted = json.loads(self._stop.read_bytes())
+        number, interrupted = signal.SIGTERM.value, False
+        with contextlib.suppress(OSError, ValueError):  # an unreadable order is still an order
+            number, interrupted = json.loads(self._stop.read_bytes())
         why = f"interrupted by {signal.Signals(number).name}" if interrupted else "told to stop"
         return Verdict(Ending.STOPPED, f"it was {why}", signal=number)
 
@@ -124,7 +131,7 @@ class Events:
     file: Path
     offset: int = 0
 
-    def read(self) -> Iterator[dict[str, object]]:
+    def read(self) -> Iterator[dict[str, Any]]:
         with contextlib.suppress(FileNotFoundError), self.file.open("rb") as file:
             file.seek(self.offset)
             while (line := file.readline()).endswith(b"\n"):
@@ -140,12 +147,12 @@ def job_dir(job_id: str) -> JobDir:
 
 
 def job_dirs() -> list[JobDir]:
-    return [JobDir(file.parent) for file in sorted(home.home().glob("jobs/[!.]*/job.json"))]
+    return [JobDir(path) for path in home.directories_with(home.home() / "jobs", "job.json")]
 
 
 def find(job_id: str) -> JobDir:
     """By its id, or the start of it."""
-    if (exact := job_dir(job_id)).record_file.exists():
+    if (exact := job_dir(job_id)).exists:
         return exact
     found = [directory for directory in job_dirs() if directory.id.startswith(job_id)]
     if len(found) > 1:

@@ -7,15 +7,14 @@ import os
 import secrets
 import shutil
 import tempfile
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from raytide import processes
+from raytide import clock, processes
 from raytide.errors import UsageError
-from raytide.files import current_directory, open_private
+from raytide.files import NO_SPACE, current_directory, make_private_directory, open_private
 from raytide.jobs import targets
 from raytide.jobs.records import JobDir, job_dir
 from raytide.jobs.request import Request, build_runtime_env, check_command, pack_local_paths
@@ -43,17 +42,21 @@ class Submission:
 def submit(submission: Submission) -> tuple[JobDir, bool]:
     """Returns the job and whether it is new. If this raises UsageError, nothing was started."""
     directory = None if submission.job_id is None else job_dir(submission.job_id)
-    if directory is None or not directory.record_file.exists():
+    if directory is None or not directory.exists:
         job, request = _prepare(submission)
         directory = job_dir(job.id)
         try:
-            directory.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private_directory(directory.path.parent)
             draft = JobDir(Path(tempfile.mkdtemp(prefix=".new-", dir=directory.path.parent)))
         except OSError as error:
             raise home.unwritable(error) from None
         try:
             if _begin(draft, directory, job, request):
                 return directory, True
+        except OSError as error:
+            if error.errno in NO_SPACE and not directory.exists:
+                raise home.unwritable(error) from None
+            raise
         finally:
             shutil.rmtree(draft.path, ignore_errors=True)
     earlier, target = directory.read(), submission.target
@@ -128,7 +131,7 @@ def _prepare(submission: Submission) -> tuple[Job, Request]:
         target=_name_of(target),
         fresh=isinstance(target, ClusterConfig),
         limits=limits,
-        created_at=time.time(),
+        created_at=clock.now(),
         directory=directory,
     )
     return job, request

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from raytide.clock import to_wall
 from raytide.local.view import describe_bill
 from raytide.model.job import Attempt, Job, Step, Verdict
 
@@ -16,13 +17,13 @@ def describe_job(job: Job, now: float) -> dict[str, Any]:
         **_result(job.verdict if job.has_ended else None),
         "command": list(job.command),
         "target": job.target,
-        "created_at": job.created_at,
-        "ended_at": ended_at,
+        "created_at": to_wall(job.created_at),
+        "ended_at": ended_at and to_wall(ended_at),
         "startup_seconds": round(sum(a.startup_s(now) for a in job.attempts), 2),
         "run_seconds": round(sum(a.run_s(now) for a in job.attempts), 2),
         "peak_nodes": max(peaks, default=None),
         "cost": _money(job.cost),
-        "kept_until": job.kept_until if job.step is Step.KEEPING else None,
+        "kept_until": to_wall(job.kept_until or 0.0) if job.step is Step.KEEPING else None,
         "problem": job.problem or None,
         "attempts": [_attempt(attempt, now) for attempt in job.attempts],
     }
@@ -35,7 +36,7 @@ def _attempt(attempt: Attempt, now: float) -> dict[str, Any]:
         "cluster": attempt.place.cluster or None,
         "remote_id": attempt.place.remote_id or None,
         "url": attempt.place.url or None,
-        "began_at": attempt.began_at,
+        "began_at": to_wall(attempt.began_at),
         "startup_seconds": round(attempt.startup_s(now), 2),
         "run_seconds": round(attempt.run_s(now), 2),
         "peak_nodes": attempt.peak_nodes,

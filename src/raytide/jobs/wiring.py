@@ -28,7 +28,7 @@ def see_through(directory: JobDir, request: Request | None) -> None:
     if request is None and not _has_access(job, backend):
         return
     driver = Driver(job, backend, directory, secrets)
-    while driver.job.step is not Step.DONE:
+    while driver.job.step is not Step.DONE or driver.unsaved:
         order = directory.stop_order()
         until = driver.step() + time.monotonic()
         while (left_s := until - time.monotonic()) > 0 and directory.stop_order() == order:

@@ -153,8 +153,8 @@ def locate(name_or_file: str) -> ClusterDir:
     path = Path(name_or_file)
     started_from = [
         (record.state != "down", not record.temporary, record.created_at, record.name)
-        for directory in home.cluster_dirs()
-        if (record := directory.read()) and record.source
+        for record in home.readable_records()
+        if record.source
         if "cluster_name" not in record.overrides  # such a cluster goes only by its name
         if Path(record.source).resolve() == path.resolve()
     ]

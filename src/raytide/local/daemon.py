@@ -1,5 +1,6 @@
 """The controller's process. It may be killed at any moment; the supervisor starts another."""
 
+import contextlib
 import gc
 import logging
 import os
@@ -10,10 +11,14 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from raytide import processes
 from raytide.config.overrides import read_overridden
+from raytide.errors import RaytideError
+from raytide.files import is_locked
+from raytide.local import heartbeat
 from raytide.local.edits import Edits, head_drift
 from raytide.local.home import LOOPBACK, ClusterDir, Record
-from raytide.local.supervisor import CONTROLLER
+from raytide.local.supervisor import CONTROLLER, SUPERVISOR, is_orphaned, reread, start_daemon
 from raytide.model.plan import EventKind
 
 if TYPE_CHECKING:
@@ -45,15 +50,20 @@ def control(directory: ClusterDir, record: Record) -> None:
     port, _ = metrics.serve(tally, "", record.name, LOOPBACK, 0)
     card = Card(record.uid, f"{LOOPBACK}:{port}")
     link = GcsLink(directory.access(record, record.ray_address), card=card)
-    listeners: list[Listener] = [tally, Bulletin(link.tell)]
+    listeners: list[Listener] = [
+        tally,
+        Bulletin(link.tell),
+        lambda _: heartbeat.beat(directory.path),
+    ]
     wiring = Wiring(directory, record, edits.config, link, users_environment, listeners)
     wiring.controller.announce(EventKind.CONTROLLER, f"controller started (pid {os.getpid()})")
     wiring.controller.flag("head", head_drift(record, edits.config))
     gc.freeze()  # or each full collection walks all that was imported, for some 40 ms
-    store_inode = directory.store.stat().st_ino
-    # If the store is deleted, the next controller rebuilds it from the machines' tags.
-    while (current := directory.read()) and directory.store.stat().st_ino == store_inode:
-        if (current.uid, current.state) != (record.uid, "up"):
+    current = record
+    while (latest := reread(directory, current)) and latest.uid == record.uid:
+        current = latest
+        _ensure_teardown(directory, current)
+        if current.state != "up":
             return
         os.utime(directory.pid_file(CONTROLLER))
         if _follow_edits(edits, current, wiring):
@@ -62,7 +72,17 @@ def control(directory: ClusterDir, record: Record) -> None:
         while (left_s := until - time.monotonic()) > 0:
             wiring.turn(left_s)
         if wiring.controller.state.teardown:
-            directory.begin_stopping(record.uid, wiring.controller.state.teardown_reason)
+            with contextlib.suppress(RaytideError, OSError):  # the workers are ended all the same
+                directory.begin_stopping(record.uid, wiring.controller.state.teardown_reason)
+
+
+def _ensure_teardown(directory: ClusterDir, record: Record) -> None:
+    """Only a supervisor ends the head, so one is started when that is due and there is none."""
+    lacks_runner = record.runner_lock and not is_locked(Path(record.runner_lock))
+    if record.state == "stopping" or is_orphaned(record) or lacks_runner:
+        with contextlib.suppress(OSError):
+            if not processes.running(directory.pid_file(SUPERVISOR)):
+                start_daemon(directory, SUPERVISOR)
 
 
 def _follow_edits(edits: Edits, record: Record, wiring: "Wiring") -> bool:

@@ -1,5 +1,6 @@
 """Follows the cluster file while the cluster runs. A bad edit changes nothing."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -51,8 +52,7 @@ class Edits:
 
     def check(self, source: str, read: Callable[[Path], bytes] = read_file) -> None:
         """Bring `config` and `error` up to date."""
-        if self._directory.config.read_bytes() != self.config.content:  # `up` has replaced it
-            self.config, self.error, self._judged = saved_config(self._directory), "", None
+        self._follow_saved()
         if not source:
             return
         try:
@@ -72,5 +72,18 @@ class Edits:
             except Exception as error:  # noqa: BLE001 - no edit may bring the controller down
                 self.error = str(error) if isinstance(error, ConfigError) else repr(error)
                 return
-            write_private(self._directory.config, content)
+            try:
+                write_private(self._directory.config, content)
+            except OSError as error:
+                self.error, self._judged = f"The edit cannot be stored: {error.strerror}.", None
+                return
             self.config = config
+
+    def _follow_saved(self) -> None:
+        """`up` may have replaced it. If it is damaged, it is put back: `down` will need it."""
+        try:
+            if read_file(self._directory.config) != self.config.content:
+                self.config, self.error, self._judged = saved_config(self._directory), "", None
+        except ConfigError:
+            with contextlib.suppress(OSError):
+                write_private(self._directory.config, self.config.content)

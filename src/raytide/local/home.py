@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import platformdirs
 from filelock import FileLock, Timeout
 
 from raytide.errors import ClusterError, UsageError
-from raytide.files import write_private
+from raytide.files import is_locked, make_private_directory, read_vital, write_vital
 from raytide.processes import MARK
 from raytide.providers.process.raystart import OUTSIDE_ADDRESS_SWITCH
 from raytide.raylink.access import Access
@@ -84,6 +84,8 @@ class ClusterDir:
         self.path = path
         self.name = path.name
         self.record_file = path / "cluster.json"
+        self._record_copy = path / "cluster-copy.json"
+        self._lock_file = path.with_name(f".{self.name}.lock")
         self.config = path / "cluster.yaml"  # the last good one
         self.token = path / "token"
         self.store = path / "state.db"
@@ -101,19 +103,29 @@ class ClusterDir:
 
     def read(self) -> Record | None:
         try:
-            fields = json.loads(self.record_file.read_bytes())
+            try:
+                fields = json.loads(read_vital(self.record_file))
+            except ValueError:
+                if not self._record_copy.exists():
+                    raise
+                fields = json.loads(read_vital(self._record_copy))
             if fields["format"] > FORMAT:
                 raise ClusterError(f"{self.name} was started by a newer Raytide. Upgrade to it.")
             return Record(**fields)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, ValueError, TypeError, KeyError) as error:
-            raise ClusterError(f"{self.record_file} cannot be read: {error}") from None
+            raise ClusterError(
+                f"{self.record_file} cannot be read: {error}. Restore it, or end what is left "
+                f"of {self.name} by hand and delete {self.path}."
+            ) from None
 
     def write(self, record: Record) -> None:
         # The daemons of an earlier release may still be reading it, and refuse unknown fields.
         fields = {k: v for k, v in asdict(record).items() if v or k not in LATER_FIELDS}
-        write_private(self.record_file, json.dumps(fields, indent=2).encode())
+        # Twice, since a cluster whose record is damaged could not be taken down.
+        for file in (self._record_copy, self.record_file):
+            write_vital(file, json.dumps(fields, indent=2).encode())
 
     def begin_stopping(self, uid: str, reason: str) -> None:
         """The cluster has ended itself. The supervisor sees this, and does the rest."""
@@ -136,12 +148,16 @@ class ClusterDir:
             **({"RAY_USE_TLS": "1", **record.tls} if record.tls else {}),
         }
 
+    @property
+    def is_being_changed(self) -> bool:
+        return is_locked(self._lock_file)
+
     @contextmanager
     def exclusive(self) -> Iterator[None]:
         """Held while a cluster is created, edited or removed."""
-        lock = FileLock(self.path.with_name(f".{self.name}.lock"), LOCK_TIMEOUT_S, mode=0o600)
+        lock = FileLock(self._lock_file, LOCK_TIMEOUT_S, mode=0o600)
         try:
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private_directory(self.path.parent)
             lock.acquire()
         except Timeout:
             raise ClusterError(
@@ -178,7 +194,20 @@ def cluster_dir(name: str) -> ClusterDir:
 
 
 def cluster_dirs() -> list[ClusterDir]:
-    return [ClusterDir(file.parent) for file in sorted(home().glob("clusters/*/cluster.json"))]
+    return [ClusterDir(path) for path in directories_with(home() / "clusters", "cluster.json")]
+
+
+def readable_records() -> Iterator[Record]:
+    """Of every cluster but those that `raytide list` shows as unreadable."""
+    for directory in cluster_dirs():
+        with suppress(ClusterError):
+            if record := directory.read():
+                yield record
+
+
+def directories_with(parent: Path, record: str) -> list[Path]:
+    """A record that was written on a full disk is a link, which may lead nowhere by now."""
+    return [path for path in sorted(parent.glob("[!.]*")) if os.path.lexists(path / record)]
 
 
 def own_environment(environment: Mapping[str, str]) -> dict[str, str]:

@@ -18,7 +18,13 @@ from raytide.errors import ClusterError, UsageError
 from raytide.files import current_directory, is_locked, last_words, write_private
 from raytide.local.edits import check_edit, saved_config
 from raytide.local.head import HEAD, end_head
-from raytide.local.home import ClusterDir, Record, cluster_dir, cluster_dirs, unwritable
+from raytide.local.home import (
+    ClusterDir,
+    Record,
+    cluster_dir,
+    readable_records,
+    unwritable,
+)
 from raytide.local.ports import choose_ports
 from raytide.local.remote import notes
 from raytide.local.remote.notes import Restart
@@ -94,8 +100,7 @@ def _check_remote(remote: Remote) -> None:
 
 def create(directory: ClusterDir, config: ClusterConfig, uid: str, tie: dict[str, Any]) -> None:
     """Call with the cluster's lock held. If this raises UsageError, nothing was started."""
-    others = [other.read() for other in cluster_dirs()]
-    reserved = [p for r in others if r and r.state != "down" for p in r.ports.values()]
+    reserved = [p for r in readable_records() if r.state != "down" for p in r.ports.values()]
     ports = choose_ports(config.provider_settings, reserved)
     tls = {name: str(Path(path).absolute()) for name, path in tls_from(os.environ).items()}
     for name, path in tls.items():

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raytide import processes
-from raytide.errors import RaytideError
-from raytide.files import is_locked
+from raytide.errors import ClusterError, RaytideError
+from raytide.files import is_locked, report
 from raytide.local.head import HEAD, end_every_node, start_head
 from raytide.local.home import ClusterDir, Record, own_environment
 from raytide.processes import ProcessId
@@ -96,6 +96,18 @@ class RunnerWatch:
         return False
 
 
+def reread(directory: ClusterDir, last: Record) -> Record | None:
+    """A daemon goes by what it last read for as long as the record is unreadable."""
+    try:
+        return directory.read()
+    except ClusterError:
+        return last
+
+
+def is_orphaned(record: Record) -> bool:
+    return record.owner is not None and not ProcessId(*record.owner).find()
+
+
 def supervise(directory: ClusterDir, record: Record) -> None:
     wards = [
         # The delay lets a command that waits for a new head see that it died, and why.
@@ -105,17 +117,16 @@ def supervise(directory: ClusterDir, record: Record) -> None:
     if record.remote:  # its one controller is on its head
         wards.pop()
     watchdog, runner = Watchdog(directory.pid_file(CONTROLLER)), RunnerWatch(record)
-    while (current := directory.read()) and current.uid == record.uid:
-        orphaned = current.owner and not ProcessId(*current.owner).find()
-        if current.state != "up" or orphaned or runner.is_gone_for_good():
+    while (current := reread(directory, record)) and current.uid == record.uid:
+        if current.state != "up" or is_orphaned(current) or runner.is_gone_for_good():
             _finish(directory, record)
             return
         record = current
         for ward in wards:
             try:
                 ward.tend(time.monotonic())
-            except OSError as error:  # out of memory or disk, which may pass
-                print(error, file=sys.stderr)
+            except (ClusterError, OSError) as error:  # out of memory or disk, which may pass
+                report(error)
         watchdog.tick()
         time.sleep(TICK_S)
     # With its files deleted, no command could find this cluster again.
@@ -130,7 +141,7 @@ def _finish(directory: ClusterDir, record: Record) -> None:
             tear_down(directory, record.uid)
             return
         except (RaytideError, OSError) as error:
-            print(error, file=sys.stderr, flush=True)
+            report(error)
             time.sleep(MAX_RESTART_DELAY_S)
 
 

@@ -37,8 +37,11 @@ def tear_down(
 
 def dismantle(directory: ClusterDir, record: Record) -> Ledger:
     """As `tear_down`, for a caller that holds the cluster's lock."""
-    directory.write(replace(record, state="stopping"))
-    # The supervisor stays until the end: if we are killed, it finishes the job.
+    try:
+        # The supervisor stays until the end: if we are killed, it finishes the job.
+        directory.write(replace(record, state="stopping"))
+    except OSError:  # it cannot be told, and would start again whatever we end
+        processes.end(processes.running(directory.pid_file(SUPERVISOR)))
     processes.end(processes.running(directory.pid_file(CONTROLLER)))
     end_head(directory, record)
     leftovers: list[str] = []
@@ -71,8 +74,14 @@ def dismantle(directory: ClusterDir, record: Record) -> Ledger:
     if record.owner:
         shutil.rmtree(directory.path)
     else:
-        directory.write(replace(record, state="down", leftovers=leftovers))
-        directory.token.unlink(missing_ok=True)
+        try:
+            directory.token.unlink(missing_ok=True)
+            directory.write(replace(record, state="down", leftovers=leftovers))
+        except OSError as error:
+            raise ClusterError(
+                f"{record.name} is down, but that cannot be stored in {directory.path}: "
+                f"{error.strerror}. Run `raytide down {record.name}` again once it can."
+            ) from None
     if refusal:
         raise refusal
     return ledger

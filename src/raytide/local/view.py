@@ -1,11 +1,14 @@
 """A cluster's status and events as plain data: what `--json` prints and the Python API returns."""
 
-import time
+import contextlib
 from collections.abc import Mapping
-from contextlib import closing
+from dataclasses import dataclass, field
 from typing import Any
 
+from raytide import clock
+from raytide.errors import ClusterError
 from raytide.files import last_words
+from raytide.local import heartbeat
 from raytide.local.head import HEAD
 from raytide.local.home import ClusterDir, Record
 from raytide.local.remote import notes
@@ -18,7 +21,7 @@ from raytide.model.resources import Amounts, quantities
 from raytide.model.status import Status
 from raytide.processes import ProcessId, running
 from raytide.providers.process.raystart import has_started
-from raytide.store.sqlite import SqliteStore
+from raytide.store.sqlite import SqliteReader
 
 Json = dict[str, Any]
 NO_SUPERVISOR = (
@@ -27,48 +30,47 @@ NO_SUPERVISOR = (
 )
 
 
+def store_skew_s(directory: ClusterDir) -> float:
+    """What is added to the times in the store to make wall time of them."""
+    return clock.skew_s() - notes.clock_ahead_s(directory)
+
+
+def store_now(directory: ClusterDir) -> float:
+    return clock.now() + notes.clock_ahead_s(directory)
+
+
 def read_store(directory: ClusterDir) -> tuple[Status, Ledger]:
-    if not directory.store.exists():
-        return Status(), Ledger()
-    with closing(SqliteStore(directory.store)) as store:
-        return store.report()
+    return SqliteReader(directory.store).report()
 
 
 def read_events(directory: ClusterDir, after: int) -> list[tuple[int, Json]]:
-    if not directory.store.exists():
-        return []
-    with closing(SqliteStore(directory.store)) as store:
-        return [(serial, describe_event(event)) for serial, event in store.events(after)]
+    events, skew_s = SqliteReader(directory.store).events(after), store_skew_s(directory)
+    return [(serial, describe_event(event, skew_s)) for serial, event in events]
 
 
 def read_timeline(directory: ClusterDir, after: int) -> list[tuple[int, Json]]:
-    if not directory.store.exists():
-        return []
-    with closing(SqliteStore(directory.store)) as store:
-        return [
-            (
-                serial,
-                {
-                    "time": moment,
-                    "price_per_hour": totals.price_per_hour,
-                    "total_cost": totals.cost,
-                    "resources": describe_use(totals.capacity, totals.used),
-                },
-            )
-            for serial, moment, totals in store.totals(after)
-        ]
+    skew_s = store_skew_s(directory)
+    return [
+        (
+            serial,
+            {
+                "time": moment + skew_s,
+                "price_per_hour": totals.price_per_hour,
+                "total_cost": totals.cost,
+                "resources": describe_use(totals.capacity, totals.used),
+            },
+        )
+        for serial, moment, totals in SqliteReader(directory.store).totals(after)
+    ]
 
 
 def read_history(directory: ClusterDir) -> tuple[list[Sample], float]:
     """The samples, and the time up to which the last one holds."""
-    if not directory.store.exists():
-        return [], 0.0
-    with closing(SqliteStore(directory.store)) as store:
-        samples = store.history()
-        watched = running(directory.pid_file(CONTROLLER)) or notes.beat(directory).get("pid")
-        # The ledger changes last when the teardown stops the bill.
-        until = time.time() if watched else store.report()[1].as_of
-        return samples, max([until, *(sample.time for sample in samples[-1:])])
+    samples = SqliteReader(directory.store).history()
+    watched = running(directory.pid_file(CONTROLLER)) or notes.beat(directory).get("pid")
+    # The ledger changes last when the teardown stops the bill.
+    until = store_now(directory) if watched else read_store(directory)[1].as_of
+    return samples, max([until, *(sample.time for sample in samples[-1:])])
 
 
 def head_serves(directory: ClusterDir, record: Record) -> bool:
@@ -77,35 +79,60 @@ def head_serves(directory: ClusterDir, record: Record) -> bool:
     return bool(running(directory.pid_file(HEAD))) and has_started(directory.output(HEAD))
 
 
-def _health(directory: ClusterDir, status: Status) -> tuple[str, dict[str, str], Json]:
-    """Of a cluster that is meant to be up: its state, its daemons' problems, its controller."""
+@dataclass(slots=True)
+class _Health:
+    """Of a cluster that is meant to be up."""
+
+    controller: Json
+    state: str = "up"
+    problems: dict[str, str] = field(default_factory=dict)  # of its daemons
+    stale_s: int | None = None
+
+
+def _health(directory: ClusterDir, status: Status) -> _Health:
     controller = ProcessId.read(directory.pid_file(CONTROLLER))
-    alive, state, problems = bool(controller and controller.find()), "up", {}
+    alive = bool(controller and controller.find())
+    health = _Health({"pid": controller.pid if controller else None, "alive": alive})
+    health.stale_s = heartbeat.stale_s(directory.path, alive)
     if not (alive and status.ready):
         booting = running(directory.pid_file(HEAD)) and not has_started(directory.output(HEAD))
-        state = "starting" if booting or not status.config_digest else "degraded"
-        if controller and not alive:
-            problems["controller"] = _no_controller(last_words(directory.output(CONTROLLER)))
-    if state == "up" and not running(directory.pid_file(SUPERVISOR)):
-        state = "degraded"
-        problems["supervisor"] = NO_SUPERVISOR
-    return state, problems, {"pid": controller.pid if controller else None, "alive": alive}
+        health.state = "starting" if booting or not status.config_digest else "degraded"
+    if controller and not alive:
+        health.problems["controller"] = _no_controller(last_words(directory.output(CONTROLLER)))
+    elif health.stale_s is not None:
+        health.state, health.problems["controller"] = "degraded", heartbeat.silence(health.stale_s)
+    if health.state == "up" and not running(directory.pid_file(SUPERVISOR)):
+        health.state, health.problems["supervisor"] = "degraded", NO_SUPERVISOR
+    return health
 
 
-def _health_on_head(directory: ClusterDir, status: Status) -> tuple[str, dict[str, str], Json]:
+def _health_on_head(directory: ClusterDir, status: Status) -> _Health:
     beat, problems = notes.beat(directory), notes.read(directory, "problems")
     controller = {"pid": beat.get("pid"), "alive": bool(beat.get("pid"))}
     if notes.outcome(directory) is None:
-        return "starting", {}, controller
+        return _Health(controller, "starting")
+    stale_s = beat.get("stale_s") if beat else notes.beat_age_s(directory)
     if not beat:
         cause = problems.get("tunnel", "The head cannot be reached")
         problems["tunnel"] = f"{cause.rstrip('.')}. This is the last that was seen."
     elif not beat["pid"]:
         problems["controller"] = _no_controller(beat["last_words"])
+    elif stale_s is not None:
+        problems["controller"] = heartbeat.silence(stale_s)
     elif not beat["supervised"]:
         problems["supervisor"] = NO_SUPERVISOR
-    is_well = beat.get("pid") and beat["supervised"] and status.ready
-    return "up" if is_well else "degraded", problems, controller
+    is_well = beat.get("pid") and beat["supervised"] and status.ready and stale_s is None
+    return _Health(controller, "up" if is_well else "degraded", problems, stale_s)
+
+
+def _unfinished_teardown(directory: ClusterDir) -> dict[str, str]:
+    if directory.is_being_changed:
+        return {}
+    said = last_words(directory.output(SUPERVISOR))
+    if running(directory.pid_file(SUPERVISOR)) and not said:
+        return {}
+    text = f"The teardown has not finished. Run `raytide down {directory.name}`. {said}"
+    return {"teardown": text.strip()}
 
 
 def _no_controller(said: str) -> str:
@@ -117,10 +144,12 @@ def _no_controller(said: str) -> str:
 
 def describe_cluster(directory: ClusterDir, record: Record) -> Json:
     status, ledger = read_store(directory)
-    state, own, controller = (_health_on_head if record.remote else _health)(directory, status)
-    problems = {**status.problems, **own}
+    health = (_health_on_head if record.remote else _health)(directory, status)
+    state, problems = health.state, {**status.problems, **health.problems}
     if record.state != "up":
-        state, problems = record.state, dict(status.problems) if record.state != "down" else {}
+        state, problems = record.state, {}
+        if state == "stopping":
+            problems = {**status.problems, **_unfinished_teardown(directory)}
         problems |= {f"left over {n}": text for n, text in enumerate(record.leftovers, 1)}
     return {
         "name": record.name,
@@ -130,20 +159,52 @@ def describe_cluster(directory: ClusterDir, record: Record) -> Json:
         "created_at": record.created_at,
         "ray_address": record.ray_address,
         "dashboard_url": f"http://{record.dashboard_address}",
-        "controller": controller,
-        **describe_scaling(status, ledger, problems),
+        "controller": health.controller,
+        **describe_scaling(
+            status,
+            ledger.at(store_now(directory)),
+            problems,
+            store_skew_s(directory),
+            None if state == "down" else health.stale_s,
+        ),
     }
 
 
-def describe_scaling(status: Status, ledger: Ledger, problems: Mapping[str, str]) -> Json:
+def describe_unreadable(directory: ClusterDir, why: str) -> Json:
+    """A cluster that may well be up, with what its store still says."""
+    status, ledger = Status(), Ledger()
+    with contextlib.suppress(ClusterError):
+        status, ledger = read_store(directory)
     return {
+        "name": directory.name,
+        "state": "unreadable",
+        "stop_reason": None,
+        "file": None,
+        "created_at": directory.path.stat().st_mtime,
+        "ray_address": "",
+        "dashboard_url": None,
+        "controller": {"pid": None, "alive": False},
+        **describe_scaling(status, ledger.at(store_now(directory)), {"record": why}),
+    }
+
+
+def describe_scaling(
+    status: Status,
+    ledger: Ledger,
+    problems: Mapping[str, str],
+    skew_s: float = 0.0,
+    stale_s: int | None = None,
+) -> Json:
+    """`ledger` has been brought up to the present. `skew_s` makes wall time of stored times."""
+    return {
+        "stale_seconds": stale_s,
         "mode": status.mode.value,
         "resources": describe_use(status.capacity, status.used),
         "price_per_hour": round(ledger.price_per_hour, 6),
         "max_price_per_hour": status.max_price_per_hour,
         "max_total_cost": status.max_total_cost,
         "estimated_prices": list(status.estimated_types),
-        **describe_bill(ledger.at(time.time())),
+        **describe_bill(ledger),
         "nodes": [
             {
                 "id": node.id,
@@ -152,7 +213,7 @@ def describe_scaling(status: Status, ledger: Ledger, problems: Mapping[str, str]
                 "state": node.state,
                 **describe_reason(node.reason),
                 "price_per_hour": node.price_per_hour,
-                "created_at": node.created_at,
+                "created_at": node.created_at + skew_s,
                 "drifted": node.drifted,
             }
             for node in status.nodes
@@ -224,9 +285,9 @@ def describe_reason(reason: Reason) -> Json:
     }
 
 
-def describe_event(event: Event) -> Json:
+def describe_event(event: Event, skew_s: float = 0.0) -> Json:
     return {
-        "time": event.time,
+        "time": event.time + skew_s,
         "kind": event.kind.value,
         "message": event.message,
         "type": event.node_type or None,

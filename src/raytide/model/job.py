@@ -28,7 +28,7 @@ class Ending(StrEnum):
     SUCCEEDED = "succeeded"
     COMMAND_FAILED = "command_failed"
     TIMEOUT = "timeout"
-    INFEASIBLE = "infeasible"  # it asked for what no node type has
+    INFEASIBLE = "infeasible"  # it asked for what no node type has, or the budget rules out
     STOPPED = "stopped"
     OVER_BUDGET = "over_budget"
     TAKEN_DOWN = "taken_down"  # its cluster was, on purpose
@@ -180,7 +180,7 @@ class Job:
 @dataclass(frozen=True, slots=True)
 class Usage:
     ledger: Ledger
-    infeasible: str = ""  # a request that no node type can ever serve
+    infeasible: str = ""  # a request that no node type can serve, or no budget pay for
     leftovers: tuple[str, ...] = ()  # what may still cost money once the cluster is down
 
 

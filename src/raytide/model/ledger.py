@@ -50,7 +50,9 @@ class Ledger:
 
     def billing(self, now: float, use: Mapping[str, tuple[int, float]]) -> "Ledger":
         """From now on, bill `use`: the number of nodes and their hourly price, by type."""
-        if use == {name: (m.nodes, m.price_per_hour) for name, m in self.meters.items() if m.nodes}:
+        billed = {name: (m.nodes, m.price_per_hour) for name, m in self.meters.items() if m.nodes}
+        # After a reboot, or on another machine, the clock may be behind the one that wrote this.
+        if use == billed and now >= self.as_of:
             return self
         meters = dict(self.at(now).meters)
         for name in sorted({*meters, *use}):

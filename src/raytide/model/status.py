@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from raytide.model.claims import PENDING
 from raytide.model.demand import Purpose
 from raytide.model.floor import Floor
 from raytide.model.plan import Waiting
 from raytide.model.reasons import Reason, Why
-from raytide.model.resources import Amounts, describe
+from raytide.model.resources import Amounts, amount_of, describe
 
 
 class Mode(StrEnum):
@@ -52,7 +53,33 @@ def infeasible_requests(status: Status) -> dict[str, str]:
     for waiting in status.waiting:
         is_work = waiting.purpose in (Purpose.WORK, Purpose.GROUP)
         if is_work and waiting.reason.code is Why.NO_TYPE_FITS:
-            shape = waiting.demand.shape
-            request = describe(shape.resources) + (f" on {shape.where}" if shape.where else "")
+            request = _request(waiting)
             found[request] = f"a request for {request} can never run: {waiting.reason.text}"
     return found
+
+
+def hopeless_requests(status: Status) -> dict[str, tuple[int, str]]:
+    """Work that waits until the config is changed: each request, how many, and a sentence."""
+    infeasible, found = infeasible_requests(status), dict[str, tuple[int, str]]()
+    for waiting in (w for w in status.waiting if w.purpose in (Purpose.WORK, Purpose.GROUP)):
+        request, reason = _request(waiting), waiting.reason
+        text = infeasible.get(request)
+        if reason.code is Why.OVER_BUDGET and not _may_get_room(status, waiting):
+            text = f"a request for {request} cannot run: {reason.text}. {reason.advice}".rstrip(".")
+        if text:
+            found[request] = (found.get(request, (0, ""))[0] + waiting.demand.count, text)
+    return found
+
+
+def _may_get_room(status: Status, waiting: Waiting) -> bool:
+    """Whether it could run once other work has ended, or a worker has finished starting."""
+    if waiting.reason.shared_limit or any(node.state in PENDING for node in status.nodes):
+        return True
+    asked = waiting.demand.shape.resources
+    fits = all(amount_of(status.capacity, name) >= amount for name, amount in asked)
+    return fits and any(amount_of(status.used, name) for name, _ in asked)
+
+
+def _request(waiting: Waiting) -> str:
+    shape = waiting.demand.shape
+    return describe(shape.resources) + (f" on {shape.where}" if shape.where else "")

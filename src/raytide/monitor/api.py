@@ -16,7 +16,7 @@ from raytide.control.calls import describe_error
 from raytide.control.controller import Log
 from raytide.control.passes import Pass
 from raytide.errors import ClusterError, ConfigError, UsageError
-from raytide.files import write_private
+from raytide.files import write_vital
 from raytide.local.edits import Edits, check_edit, saved_config
 from raytide.local.home import uid_for
 from raytide.model.claims import ALIVE
@@ -38,6 +38,7 @@ from raytide.monitor.variables import Variables
 from raytide.raylink.access import access_to, tls_from
 from raytide.raylink.channel import TokenRefusedError
 from raytide.raylink.gcs import GcsLink
+from raytide.store import StoreError
 from raytide.store.sqlite import open_for_control
 
 ADDRESS = re.compile(r"(?:([\w.-]+)|\[([0-9a-fA-F:.]+)\]|([0-9a-fA-F:]+)):([0-9]{1,5})")
@@ -193,7 +194,8 @@ class Monitor:
                 )
             if not self._owns_head:
                 state = replace(state, teardown=False, teardown_reason="")
-            store.commit(state if goes_on else replace(state, ledger=Ledger(), notices={}), ())
+            with contextlib.suppress(StoreError):  # the store's backup has it all the same
+                store.commit(state if goes_on else replace(state, ledger=Ledger(), notices={}), ())
         since = old.created_at if old and goes_on else time.time()
         self._record = Record(self._address, self._source.file if self._source else "", "", since)
         self._note_head(directory, ray)
@@ -218,7 +220,7 @@ class Monitor:
     def _configured(
         self, directory: MonitorDir, config: ClusterConfig, source: Source, ray: RayState
     ) -> Iterator[Configured]:
-        write_private(directory.config, config.content)
+        write_vital(directory.config, config.content)
         provider: Provider = NoMachines()
         if not self._dry_run:
             provider = provider_for(directory, config, self._address, ray)

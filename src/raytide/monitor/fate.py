@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Set
 from dataclasses import replace
 from pathlib import Path
 
+from raytide import clock as steady_clock
 from raytide.control.calls import describe_error
 from raytide.control.controller import Log
 from raytide.errors import ClusterError
@@ -48,7 +49,7 @@ def share_fate(
     provider: Provider,
     store: Path,
     log: Log,
-    clock: Callable[[], float] = time.time,
+    clock: Callable[[], float] = steady_clock.now,
     sleep: Callable[[float], None] = time.sleep,
 ) -> int:
     """Returns how many workers it ended."""

@@ -17,6 +17,8 @@ from raytide.control.controller import Controller, Log
 from raytide.control.passes import Listener, Pass
 from raytide.control.tally import Tally
 from raytide.errors import ClusterError
+from raytide.files import make_private_directory
+from raytide.local import heartbeat
 from raytide.local.home import unwritable
 from raytide.local.supervisor import CONTROLLER
 from raytide.model.plan import EventKind
@@ -38,9 +40,7 @@ def occupied(directory: MonitorDir) -> Iterator[None]:
     """Only its holder may use the directory's store."""
     lock = directory.role_lock(CONTROLLER)
     try:
-        directory.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        directory.path.mkdir(mode=0o700, exist_ok=True)
-        directory.workers.mkdir(mode=0o700, exist_ok=True)
+        make_private_directory(directory.workers)
         lock.acquire(timeout=1)
     except Timeout:
         raise ClusterError(
@@ -154,6 +154,7 @@ class Loop:
 
     def _after_pass(self, done: Pass) -> None:
         self._failures = 0
+        heartbeat.beat(self._directory.path)
         problem = done.status.problems.get(CONFIG)
         self._link.card.error = f"Raytide: {problem}" if problem else ""
         if self.controller and not self.started_ray and (ray := done.snapshot.fresh_ray):

@@ -3,9 +3,10 @@
 import json
 from dataclasses import asdict, dataclass
 
+from raytide import clock
 from raytide.errors import ClusterError
-from raytide.files import write_private
-from raytide.local import home, view
+from raytide.files import read_vital, write_vital
+from raytide.local import heartbeat, home, view
 from raytide.local.home import ClusterDir
 from raytide.local.supervisor import CONTROLLER
 from raytide.local.view import Json
@@ -33,11 +34,11 @@ class MonitorDir(ClusterDir):
 
     @staticmethod
     def all() -> "list[MonitorDir]":
-        return [MonitorDir(file.parent) for file in sorted(home.home().glob(f"monitors/*/{FILE}"))]
+        return [MonitorDir(path) for path in home.directories_with(home.home() / "monitors", FILE)]
 
     def recall(self) -> Record | None:
         try:
-            fields = json.loads((self.path / FILE).read_bytes())
+            fields = json.loads(read_vital(self.path / FILE))
             if fields["format"] > FORMAT:
                 raise ClusterError(f"{self.name} was watched by a newer Raytide. Upgrade to it.")
             return Record(**fields)
@@ -47,7 +48,7 @@ class MonitorDir(ClusterDir):
             raise ClusterError(f"{self.path / FILE} cannot be read: {error}") from None
 
     def save(self, record: Record) -> None:
-        write_private(self.path / FILE, json.dumps(asdict(record), indent=2).encode())
+        write_vital(self.path / FILE, json.dumps(asdict(record), indent=2).encode())
 
     @property
     def pid(self) -> int | None:
@@ -65,19 +66,23 @@ class MonitorDir(ClusterDir):
     def status(self) -> Json:
         record, pid = self.recall() or Record(""), self.pid
         status, ledger = view.read_store(self)
-        problems = dict(status.problems)
+        problems, stale_s = dict(status.problems), heartbeat.stale_s(self.path, pid is not None)
         if pid is None:
             problems["controller"] = "The monitor is not running, so this is the last that it saw."
+        elif stale_s is not None:
+            problems["controller"] = heartbeat.silence(stale_s)
         return {
             "name": self.name,
-            "state": "up" if pid and status.ready else "degraded",
+            "state": "up" if pid and status.ready and stale_s is None else "degraded",
             "stop_reason": record.stop_reason or None,
             "file": record.source or None,
             "created_at": record.created_at,
             "ray_address": record.ray_address,
             "dashboard_url": None,
             "controller": {"pid": pid, "alive": pid is not None},
-            **view.describe_scaling(status, ledger, problems),
+            **view.describe_scaling(
+                status, ledger.at(clock.now()), problems, clock.skew_s(), stale_s
+            ),
         }
 
     def events(self, after: int) -> tuple[list[tuple[int, Json]], bool]:

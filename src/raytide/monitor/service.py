@@ -17,15 +17,17 @@ from pathlib import Path
 
 import psutil
 
-from raytide import processes
+from raytide import clock, processes
 from raytide.errors import RaytideError
-from raytide.files import last_words, write_private
+from raytide.files import last_words, report, write_vital
+from raytide.local import heartbeat
 from raytide.local.home import LOOPBACK
 from raytide.local.remote.head_files import CONFIG, HEAD, NEW_HEAD, NEXT_CONFIG, RELEASE, Beat, Head
 from raytide.local.supervisor import CONTROLLER, SUPERVISOR, TICK_S, Ward, Watchdog
 from raytide.model.recipe import RAY_VERSION
 from raytide.monitor.records import MonitorDir
-from raytide.store.sqlite import Cursor, SqliteStore
+from raytide.store import StoreError
+from raytide.store.sqlite import Cursor, SqliteReader
 
 SILENT_TICKS = 20  # after which Ray is started again
 LOG_BYTES = 10 * 2**20
@@ -60,7 +62,7 @@ class Service:
         from raytide.monitor.on_head import release_workers
 
         self.stop()
-        write_private(self.ended, json.dumps(release_workers(self)).encode())
+        write_vital(self.ended, json.dumps(release_workers(self)).encode())
 
     def feed(self, once: bool = False) -> None:
         """It ends when nobody reads it any more."""
@@ -69,8 +71,8 @@ class Service:
             # Before the store is read, so that the last changes come with the end or before it.
             ended, changes = self.ended.exists(), None
             if self.directory.store.exists():
-                with contextlib.closing(SqliteStore(self.directory.store)) as store:
-                    changes = store.changes(cursor)
+                with contextlib.suppress(StoreError):  # the controller replaces a damaged one
+                    changes = SqliteReader(self.directory.store).changes(cursor)
             record = self.directory.recall()
             beat = Beat(
                 pid=self.directory.pid,
@@ -79,7 +81,9 @@ class Service:
                 stop_reason=record.stop_reason if record else "",
                 last_words=self._last_words(),
             )
-            print(json.dumps({"beat": asdict(beat), "changes": changes}), flush=True)
+            stale_s = heartbeat.stale_s(self.directory.path, beat.pid is not None)
+            times = {"now": clock.now(), "stale_s": stale_s}
+            print(json.dumps({"beat": asdict(beat), "changes": changes, **times}), flush=True)
             if once:
                 return
             time.sleep(TICK_S)
@@ -93,7 +97,7 @@ class Service:
             try:
                 if (record := self.directory.recall()) and record.stop_reason:
                     processes.end(processes.running(self._pid_file(CONTROLLER)))
-                    write_private(self.ended, json.dumps(on_head.release_workers(self)).encode())
+                    write_vital(self.ended, json.dumps(on_head.release_workers(self)).encode())
                     on_head.end_own_machine(self)
                     return
                 ward.tend(time.monotonic())
@@ -104,7 +108,7 @@ class Service:
                     if self.head != before:
                         processes.end(processes.running(self._pid_file(CONTROLLER)))
             except (RaytideError, OSError) as error:
-                print(error, file=sys.stderr, flush=True)
+                report(error)
                 time.sleep(10)
             watchdog.tick()
             time.sleep(TICK_S)
@@ -122,6 +126,9 @@ class Service:
             os.environ[RAY_VERSION] = (self.path / RELEASE).read_text()
         address, beat = f"{LOOPBACK}:{self.head.port}", self._pid_file(CONTROLLER)
         OwnMonitor(address, self.path / CONFIG, beat).run()
+        record = self.directory.recall()
+        if record and record.stop_reason and not processes.running(self._pid_file(SUPERVISOR)):
+            self._spawn(SUPERVISOR)  # only a supervisor ends this machine
 
     def _last_words(self) -> str:
         return "" if self.directory.pid else last_words(self.path / f"{CONTROLLER}.out")

@@ -24,6 +24,7 @@ from raytide.monitor.variables import Variables
 from raytide.raylink.access import access_to, host_and_port, tls_from
 from raytide.raylink.gcs import GcsLink
 from raytide.raylink.presence import Card
+from raytide.store import StoreError
 from raytide.store.sqlite import open_for_control
 
 GCS_PORT = 6379
@@ -55,7 +56,10 @@ def _keep_serving(directory: MonitorDir, namespace: str, gcs_address: str | None
             said = ""
         except Exception as error:  # noqa: BLE001 - whatever it is, it may pass
             said = _say_once(error, said)
-            with contextlib.closing(open_for_control(directory.store)) as store:
+            with (
+                contextlib.suppress(StoreError),
+                contextlib.closing(open_for_control(directory.store)) as store,
+            ):
                 store.publish(Status(problems={"sidecar": f"Nothing is scaled yet. {said}"}))
             time.sleep(RETRY_S)
 

@@ -1,11 +1,11 @@
 """A RayCluster that KubeRay keeps, as a setting for the monitor's loop."""
 
 import threading
-import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
+from raytide import clock
 from raytide.control.controller import Controller
 from raytide.errors import ClusterError
 from raytide.kube.api import Api
@@ -20,6 +20,7 @@ from raytide.monitor.sidecar_ledger import annotation_of, ledger_in
 from raytide.monitor.sidecar_spec import SidecarSpec
 from raytide.providers.kuberay.courier import Courier, Orders
 from raytide.providers.kuberay.provider import TUNING, KubeRayProvider
+from raytide.store import StoreError
 from raytide.store.sqlite import open_for_control
 
 
@@ -89,7 +90,7 @@ class Sidecar:
             self._wake.set()
 
     def _annotation(self) -> str:
-        return annotation_of(self._ledger, self.uid, time.time()) if self._ledger else ""
+        return annotation_of(self._ledger, self.uid, clock.now()) if self._ledger else ""
 
     def _see_pods(self, *_: object) -> None:
         self._pods_changed.set()
@@ -113,9 +114,10 @@ def prepare_store(directory: MonitorDir, body: Json, book_is_new: bool) -> None:
     A teardown is forgotten too: if its cause still holds, the policy begins another.
     """
     with closing(open_for_control(directory.store)) as store:
-        state, annotated = store.load(), ledger_in(body, time.time())
+        state, annotated = store.load(), ledger_in(body, clock.now())
         ledger = annotated if book_is_new or not state.ledger.meters else state.ledger
         if state.teardown:
             ledger = ledger.billing(ledger.as_of, {})
         kept = State() if book_is_new or state.teardown else state
-        store.commit(replace(kept, ledger=ledger), ())
+        with suppress(StoreError):  # the store's backup has the ledger all the same
+            store.commit(replace(kept, ledger=ledger), ())

@@ -5,6 +5,7 @@ import time
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
+from raytide import clock
 from raytide.config.manifests.spec import ClusterSpec
 from raytide.control.bulletin import Bulletin
 from raytide.control.controller import Controller
@@ -89,7 +90,10 @@ class ClusterKeeper(Keeper):
             if not self.fleet.is_crowded():  # until it is held, Kubernetes collects its pods
                 self.hold()
             store.note(
-                spec=self._specs.last_good, lease=self.fleet.lease.path, address=self._address()
+                spec=self._specs.last_good,
+                lease=self.fleet.lease.path,
+                address=self._address(),
+                skew_s=clock.skew_s(),
             )
             if halt := self._halt(spec, store):
                 self._stand_down(store, pods)
@@ -149,7 +153,7 @@ class ClusterKeeper(Keeper):
         self.link.close()
         if self._record.uid or self._record.cause:
             self._set_record(store, HeadRecord(self._record.serial + 1, losses=self._record.losses))
-        ledger = old.ledger if pods else old.ledger.billing(time.time(), {})
+        ledger = old.ledger if pods else old.ledger.billing(clock.now(), {})
         store.commit(
             State(ledger=ledger, teardown=old.teardown, teardown_reason=old.teardown_reason), ()
         )
@@ -193,7 +197,7 @@ class ClusterKeeper(Keeper):
         self._set_record(store, step.record)
         if step.news:
             kind = EventKind.FAILURE if step.record.cause else EventKind.CONFIG
-            store.commit(store.load(), [Event(sight.now, kind, step.news)])
+            store.commit(store.load(), [Event(clock.now(), kind, step.news)])
             store.sync()
         head = step.head
         if self.is_due("head"):

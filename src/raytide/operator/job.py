@@ -5,6 +5,7 @@ import time
 from hashlib import sha256
 from typing import TYPE_CHECKING
 
+from raytide import clock
 from raytide.config.document import Document
 from raytide.config.manifests.load import job_spec
 from raytide.config.manifests.rayjob import JobSpec
@@ -112,7 +113,7 @@ class JobKeeper(Keeper):
         is_submitted = job and any(attempt.place.remote_id for attempt in job.attempts)
         if is_submitted or self.is_deleted or takeover.is_waived(self.body):
             return ""
-        since = stamp_of(job.created_at if job else time.time() - KUBERAY_QUIET_S)
+        since = stamp_of(clock.to_wall(job.created_at) if job else time.time() - KUBERAY_QUIET_S)
         is_visible = job is None and self.fleet.sees_kuberay()
         return takeover.VISIBLE if is_visible or takeover.kuberay_wrote(self.body, since) else ""
 
@@ -138,7 +139,7 @@ class JobKeeper(Keeper):
             target=fields.cluster_selector.get(CLUSTER, self.owner.name),
             fresh=spec.cluster is not None,
             limits=spec.limits,
-            created_at=time.time(),
+            created_at=clock.now(),
             first_key=f"{fields.job_id}-run{run}" if fields.job_id and run else fields.job_id,
         )
 
@@ -147,7 +148,7 @@ class JobKeeper(Keeper):
         if self.is_deleted or (fields and fields.suspend):
             return DELETED if self.is_deleted else SUSPENDED
         deadline_s = fields.active_deadline_seconds if fields else None
-        if job and deadline_s and time.time() >= job.created_at + deadline_s:
+        if job and deadline_s and clock.now() >= job.created_at + deadline_s:
             return Verdict(Ending.TIMEOUT, f"it passed its deadline of {duration(deadline_s)}")
         return None
 
@@ -193,7 +194,7 @@ class JobKeeper(Keeper):
         dashboard = (self.body.get("status") or {}).get("dashboardURL", "")
         self._publish(job_status(job, dashboard, list(spec.ignored)))
         for due_at, policy in removals(job, spec.rules):
-            if (left_s := due_at - time.time()) > 0:
+            if (left_s := due_at - clock.now()) > 0:
                 return left_s
             if policy == "DeleteSelf":
                 self.api.delete(self.path, self.owner.uid)

@@ -4,13 +4,14 @@ import time
 from collections.abc import Callable, Iterator
 from hashlib import sha256
 
+from raytide import clock
 from raytide.config.manifests.rayjob import JobSpec
 from raytide.errors import ClusterError, UsageError
 from raytide.jobs.backends.ray_jobs import RayJobs
 from raytide.kube.api import ApiError
 from raytide.kube.names import CREATED_BY, RAY_CLUSTER, slug
 from raytide.model.job import Answer, Attempt, Ending, Job, Place, Usage, Verdict
-from raytide.model.status import infeasible_requests
+from raytide.model.status import hopeless_requests
 from raytide.operator.cluster import ClusterKeeper
 from raytide.operator.keeper import Keeper
 from raytide.operator.specs import essentials
@@ -69,8 +70,8 @@ class OnKubernetes(RayJobs):
         if (cluster := self.cluster(attempt)) is None:
             return None
         view = cluster.view
-        infeasible = infeasible_requests(view.status).values() if self._job.fresh else ()
-        return Usage(view.state.ledger.at(time.time()), next(iter(infeasible), ""))
+        hopeless = hopeless_requests(view.status).values() if self._job.fresh else ()
+        return Usage(view.state.ledger.at(clock.now()), next((text for _, text in hopeless), ""))
 
     def release(self, attempt: Attempt) -> Usage | None:
         """What becomes of the last attempt's cluster is for the RayJob's own rules to say."""

@@ -1,5 +1,6 @@
 """A RayJob's `status`, in KubeRay's terms. It does no I/O."""
 
+from raytide.clock import to_wall
 from raytide.config.manifests.rayjob import Rule
 from raytide.kube.names import Json, stamp_of
 from raytide.model.job import Ending, Job, Step
@@ -54,14 +55,14 @@ def job_status(job: Job, dashboard: str, remarks: list[str]) -> Json:
         "jobId": last.key if last else None,
         "rayClusterName": (last.place.cluster or None) if last else None,
         "dashboardURL": dashboard or None,
-        "startTime": stamp_of(job.created_at),
-        "endTime": stamp_of(job.since) if verdict else None,
+        "startTime": stamp_of(to_wall(job.created_at)),
+        "endTime": stamp_of(to_wall(job.since)) if verdict else None,
         "reason": REASONS.get(verdict.ending) if verdict else None,
         "message": " ".join(t for t in (lead[:1].upper() + lead[1:], job.problem, *remarks) if t)
         or None,
         "succeeded": sum(v.ending is Ending.SUCCEEDED for v in verdicts),
         "failed": sum(v.ending not in (Ending.SUCCEEDED, Ending.STOPPED) for v in verdicts),
-        "rayJobInfo": {key: stamp_of(at) for key, at in times.items() if at} or None,
+        "rayJobInfo": {key: stamp_of(to_wall(at)) for key, at in times.items() if at} or None,
     }
 
 

@@ -1,5 +1,6 @@
 """What the operator has stored of a cluster or a job, as the commands show it."""
 
+import math
 import time
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from raytide.kube.api import Api, ApiError
 from raytide.kube.lease import DURATION_S
 from raytide.kube.names import CONFIG_MAP, Json, Kind, Owner, seconds_of
 from raytide.local.view import describe_event, describe_scaling
+from raytide.model.text import duration
 from raytide.store.configmap import ConfigMapStore, Contents, Record
 
 CLOCK_SKEW_S = 45.0
@@ -34,14 +36,22 @@ class Resource:
 
     def status(self) -> Json:
         contents = self._contents()
-        notes, alive = contents.notes, self._is_led(contents.notes.get("lease"))
+        notes, silent_s = contents.notes, self._silent_s(contents.notes.get("lease"))
+        alive, skew_s = silent_s < DURATION_S + CLOCK_SKEW_S, notes.get("skew_s", 0)
+        stale_s = round(silent_s) if DURATION_S < silent_s < math.inf else None
         own = notes.get("problems", {})
         problems = own | {
             t: p for t, p in contents.status.problems.items() if t != "ray" or "head" not in own
         }
         if not alive:
             problems["controller"] = "No operator is running, so this is the last that it saw."
-        state = "up" if notes.get("ready") and alive else "degraded"
+        elif stale_s:
+            problems["controller"] = (
+                f"By this machine's clock, the operator has been silent for {duration(stale_s)}, "
+                "so these figures may be that old."
+            )
+        ledger = contents.state.ledger.at(time.time() - skew_s)
+        state = "up" if notes.get("ready") and alive and not stale_s else "degraded"
         if not notes.get("ready") and alive and not notes.get("head", {}).get("provisioned"):
             state = "starting" if "spec" in notes else "degraded"
         gcs, dashboard = notes.get("address") or ("", "")
@@ -54,7 +64,7 @@ class Resource:
             "ray_address": gcs,
             "dashboard_url": f"http://{dashboard}",
             "controller": {"pid": None, "alive": alive},
-            **describe_scaling(contents.status, contents.state.ledger, problems),
+            **describe_scaling(contents.status, ledger, problems, skew_s, stale_s),
         }
 
     def events(self, after: int) -> tuple[list[tuple[int, Json]], bool]:
@@ -62,7 +72,8 @@ class Resource:
         contents = self._contents()
         first = contents.events_ever - len(contents.events) + 1
         numbered = enumerate(contents.events, first)
-        found = [(serial, describe_event(event)) for serial, event in numbered if serial > after]
+        skew_s = contents.notes.get("skew_s", 0)
+        found = [(n, describe_event(event, skew_s)) for n, event in numbered if n > after]
         return found, not contents.notes.get("halt")
 
     def timeline(self, after: int) -> list[tuple[int, Json]]:
@@ -87,11 +98,13 @@ class Resource:
             )
         return contents
 
-    def _is_led(self, lease_path: str | None) -> bool:
+    def _silent_s(self, lease_path: str | None) -> float:
+        """How long ago the operator renewed its Lease. It is infinite if nobody holds one."""
+        if not lease_path:
+            return 0.0
         try:
-            lease = self.api.get(lease_path) if lease_path else None
+            spec = (self.api.get(lease_path) or {}).get("spec", {})
         except ApiError:  # a user need not have rights in the operator's namespace
-            return True
-        renewed = (lease or {}).get("spec", {}).get("renewTime")
-        is_fresh = renewed and time.time() - seconds_of(renewed) < DURATION_S + CLOCK_SKEW_S
-        return not lease_path or bool(is_fresh and lease and lease["spec"].get("holderIdentity"))
+            return 0.0
+        is_held = spec.get("holderIdentity") and spec.get("renewTime")
+        return time.time() - seconds_of(spec["renewTime"]) if is_held else math.inf

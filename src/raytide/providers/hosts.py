@@ -16,10 +16,11 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from raytide import clock
 from raytide.bootstrap import docker, node, scripts
 from raytide.bootstrap.shell import CommandError, Shell, at, writing
 from raytide.errors import ClusterError
-from raytide.files import write_private
+from raytide.files import read_vital, write_vital
 from raytide.model import provider as tags
 from raytide.model.cloud import Facts
 from raytide.model.config import NodeType
@@ -144,7 +145,7 @@ class Hosts:
                     break
                 # In turn, so that a host that fails is the last to be tried again.
                 host = min(free, key=lambda host: book.tried_at.get(host, 0.0))
-                book.tried_at[host] = time.time()
+                book.tried_at[host] = clock.now()
                 self._reserved.add(host)
             tried.add(host)
             try:
@@ -217,14 +218,14 @@ class Hosts:
                 book.ended = [*book.ended, ended][-ENDED_KEPT:]
             book.unreached.pop(host, None)
             book.unreached |= {host: trouble} if trouble else {}
-            write_private(self._file, CODEC.dump_json(book))
+            write_vital(self._file, CODEC.dump_json(book))
 
     def _open(self) -> Book:
         if self._book is None:
             self._book = _read_book(self._file)
         if self._book is None:
             self._book = self._survey()
-            write_private(self._file, CODEC.dump_json(self._book))
+            write_vital(self._file, CODEC.dump_json(self._book))
         return self._book
 
     def _survey(self) -> Book:
@@ -249,7 +250,7 @@ class Hosts:
         root = settings.get("RAY_TMPDIR") or settings.get("TMPDIR") or "/tmp"
         file = Path(root, "ray", f"cluster-{name}.state")
         try:
-            rows = json.loads(file.read_bytes()) if file.stat().st_uid == os.getuid() else {}
+            rows = json.loads(read_vital(file)) if file.stat().st_uid == os.getuid() else {}
         except (FileNotFoundError, ValueError):
             return {}
         ours = {tags.TAG_CLUSTER_NAME: name}
@@ -290,7 +291,7 @@ class Hosts:
 def _read_book(path: Path) -> Book | None:
     """None if it is missing or damaged. The format comes first, since a newer one may not parse."""
     try:
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(read_vital(path))
         if fields["format"] > FORMAT:
             raise ClusterError(f"{path} was written by a newer Raytide. Upgrade to it.")
         return CODEC.validate_python(fields)

@@ -42,7 +42,6 @@ CODECS: dict[str, TypeAdapter[Any]] = {
     "event": TypeAdapter(Event),
     "sample": TypeAdapter(Sample),
     "totals": TypeAdapter(Totals),
-    "skew": TypeAdapter(int),
 }
 
 

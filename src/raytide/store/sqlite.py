@@ -48,16 +48,10 @@ class SqliteReader:
             status, ledger = backup.status or status, backup.ledger
         return status or Status(), ledger or Ledger()
 
-    def skew_s(self) -> int:
-        """What turns the stored times into wall time, on the machine that wrote them."""
-        with contextlib.suppress(StoreDamagedError):
-            for (body,) in self._select("SELECT body FROM records WHERE kind = 'skew'"):
-                return decode("skew", body) or 0
-        return 0
-
     def events(self, after: int = 0) -> list[tuple[int, Event]]:
         """Each with its serial number, oldest first."""
-        rows = self._select("SELECT * FROM events WHERE serial > ? ORDER BY serial", after)
+        with self._reading() as db:
+            rows = _rows_after(db, "events", after)
         return [(serial, event) for serial, body in rows if (event := decode("event", body))]
 
     def history(self) -> list[Sample]:
@@ -66,17 +60,20 @@ class SqliteReader:
 
     def totals(self, after: int = 0) -> list[tuple[int, float, Totals]]:
         """Each with a serial number and its time, oldest first."""
-        rows = self._select(
-            "SELECT ends_at, json_extract(body, '$.time'), json_extract(body, '$.totals')"
-            " FROM history WHERE ends_at > ? AND json_valid(body) ORDER BY ends_at",
-            after,
-        )
+        columns = "ends_at, json_extract(body, '$.time'), json_extract(body, '$.totals')"
+        with self._reading() as db:
+            rows = _rows_after(db, "history", after, columns)
         return [(n, at, totals) for n, at, body in rows if (totals := decode("totals", body))]
 
     def changes(self, cursor: Cursor) -> dict[str, Any]:
         """The rows that are new to a copy, as JSON's types. It moves the cursor on."""
         with self._reading() as db:
-            records, old = _records(db), cursor.records
+            records = _records(db)
+            if not records and cursor.records:  # it is lost, and the copy is all that there is
+                return {}
+            if any(_last(db, table) < after for table, after in cursor.after.items()):
+                cursor.records, cursor.after = None, {}
+            old = cursor.records
             found: dict[str, Any] = {
                 "whole": old is None,
                 "records": [
@@ -84,16 +81,14 @@ class SqliteReader:
                 ],
                 "deleted": [list(key) for key in (old or {}).keys() - records.keys()],
             }
-            for table, key in LOGS.items():
-                query = f"SELECT * FROM {table} WHERE {key} > ? ORDER BY {key}"
-                found[table] = db.execute(query, (cursor.after.get(table, 0),)).fetchall()
+            found |= {table: _rows_after(db, table, cursor.after.get(table, 0)) for table in LOGS}
         cursor.records = records
         cursor.after |= {table: found[table][-1][0] for table in LOGS if found[table]}
         return found
 
-    def _select(self, query: str, *values: object) -> list[Any]:
+    def _select(self, query: str) -> list[Any]:
         with self._reading() as db:
-            return db.execute(query, values).fetchall()
+            return db.execute(query).fetchall()
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[sqlite3.Connection]:
@@ -191,7 +186,6 @@ class SqliteStore(SqliteReader):
     def _write(self, state: State, events: Sequence[Event]) -> None:
         self._database.check()
         old, new = self._stored, values_of(state)
-        new["skew", ""] = clock.skew_s()
         if self._status:
             new["status", ""] = self._status
         written = [
@@ -256,6 +250,17 @@ def open_for_control(path: Path) -> SqliteStore:
 def _records(db: sqlite3.Connection) -> dict[Key, str]:
     query = "SELECT kind, key, body FROM records ORDER BY rowid"
     return {(kind, key): body for kind, key, body in db.execute(query)}
+
+
+def _rows_after(db: sqlite3.Connection, table: str, after: int, columns: str = "*") -> list[Any]:
+    """All of them, if the file has been begun again since the row `after` was read."""
+    key = LOGS[table]
+    query = f"SELECT {columns} FROM {table} WHERE {key} > ? AND json_valid(body) ORDER BY {key}"
+    return db.execute(query, (after if after <= _last(db, table) else 0,)).fetchall()
+
+
+def _last(db: sqlite3.Connection, table: str) -> int:
+    return db.execute(f"SELECT max({LOGS[table]}) FROM {table}").fetchone()[0] or 0
 
 
 def _differs(old: object, new: object) -> bool:

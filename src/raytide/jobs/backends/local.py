@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import psutil
 
-from raytide import processes
+from raytide import clock, processes
 from raytide.errors import ClusterError, UsageError
 from raytide.files import tail
 from raytide.jobs import triage
@@ -24,10 +24,11 @@ from raytide.jobs.request import Request
 from raytide.local import home, startup, view
 from raytide.local.head import HEAD
 from raytide.local.home import ClusterDir, Record
+from raytide.local.remote import notes
 from raytide.local.supervisor import SUPERVISOR, start_daemon
 from raytide.model.job import Answer, Attempt, Ending, Job, Place, Usage, Verdict
 from raytide.model.plan import EventKind
-from raytide.model.status import infeasible_requests
+from raytide.model.status import hopeless_requests
 from raytide.raylink.jobs import JobsApi
 
 READ_STORE_EVERY_S = 0.5
@@ -40,10 +41,11 @@ class Lasting(RayJobs):
         super().__init__(job, options, directory.packages)
         self._logs: dict[str, BinaryIO] = {}
         self._opening = threading.Lock()
-        self._read_at, self._began_at = 0.0, time.time()
+        self._read_at, self._began_at = 0.0, clock.now()
         self._last_event: dict[str, int] = {}
-        self._others: set[str] | None = None  # what was waiting in vain before the job came
+        self._others: dict[str, int] | None = None  # what was waiting in vain before the job came
         self._usage: dict[str, Usage] = {}
+        self._ahead_s = 0.0
 
     def find(self, attempt: Attempt) -> tuple[ClusterDir, Record] | None:
         directory = home.cluster_dir(self._job.target)
@@ -86,7 +88,9 @@ class Lasting(RayJobs):
             yield from super().other_logs(attempt)
         for logs in self._log_dirs(attempt):
             files = (path for path in logs.rglob("*") if path.is_file())
-            recent = (file for file in files if file.stat().st_mtime >= attempt.began_at)
+            recent = (
+                file for file in files if file.stat().st_mtime >= clock.to_wall(attempt.began_at)
+            )
             names = [str(file.relative_to(logs)) for file in recent]
             for name in self._suspects(names, attempt):
                 yield name, tail(logs / name, triage.TAIL_BYTES)
@@ -95,13 +99,15 @@ class Lasting(RayJobs):
         if time.monotonic() - self._read_at >= READ_STORE_EVERY_S and (found := self.find(attempt)):
             self._read_at = time.monotonic()
             status, ledger = view.read_store(found[0])
-            infeasible = infeasible_requests(status)
+            hopeless = hopeless_requests(status)
             if not self._job.fresh and (self._others is None or attempt.ran_at is None):
-                self._others = set(infeasible)
-            ours = [text for key, text in infeasible.items() if key not in (self._others or ())]
+                self._others = {key: count for key, (count, _) in hopeless.items()}
+            others = self._others or {}
+            ours = [text for key, (count, text) in hopeless.items() if count > others.get(key, 0)]
             self._usage = {attempt.key: Usage(ledger, ours[0] if ours else "")}
+            self._ahead_s = notes.clock_ahead_s(found[0])
         last = self._usage.get(attempt.key)
-        return replace(last, ledger=last.ledger.at(time.time())) if last else None
+        return replace(last, ledger=last.ledger.at(clock.now() + self._ahead_s)) if last else None
 
     def events(self, attempt: Attempt) -> list[str]:
         if time.monotonic() - self._read_at < READ_STORE_EVERY_S or not (
@@ -109,12 +115,17 @@ class Lasting(RayJobs):
         ):
             return []
         directory, record = found
-        events = view.read_events(directory, self._last_event.get(record.uid, 0))
+        lines = []
+        if record.uid not in self._last_event and not self._job.fresh:  # its event came before us
+            budget = view.read_store(directory)[0].problems.get("budget")
+            lines = [f"warning: {budget}"] if budget else []
+        events = view.read_events(directory, self._last_event.setdefault(record.uid, 0))
         self._last_event.update((record.uid, serial) for serial, _ in events[-1:])
-        return [
+        began_at = clock.to_wall(self._began_at)
+        return lines + [
             f"{event['kind']:<10} {event['message']}"
             for _, event in events
-            if event["time"] >= self._began_at and event["kind"] != EventKind.CONTROLLER
+            if event["time"] >= began_at and event["kind"] != EventKind.CONTROLLER
         ]
 
     def mishap(self, attempt: Attempt) -> Verdict | None:

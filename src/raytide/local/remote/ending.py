@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from raytide import clock
 from raytide.bootstrap.node import home_of
 from raytide.config.load import load_config
 from raytide.control.calls import ThreadRunner
@@ -83,8 +84,7 @@ def release_workers(
     store: Path, config: ClusterConfig, cloud: Provider, may_lack_claims: bool
 ) -> Ledger:
     with contextlib.closing(open_for_control(store)) as opened:
-        if may_lack_claims:  # so the listing's lag is waited out, for a launch that we never saw
-            opened.commit(replace(opened.load(), rebuilt_at=time.time()), ())
+        ahead_s = notes.clock_ahead_s(ClusterDir(store.parent))
         controller = Controller(
             uid=uid_for(config.name),
             config=replace(config, adopts_by_name=True),
@@ -94,7 +94,10 @@ def release_workers(
             store=opened,
             runner=(runner := ThreadRunner()),
             resuming=False,
+            clock=lambda: clock.now() + ahead_s,
         )
+        if may_lack_claims:  # so the listing's lag is waited out, for a launch that we never saw
+            controller.state = replace(controller.state, rebuilt_at=clock.now() + ahead_s)
         return see_out(controller, runner)
 
 

@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 
+from raytide import clock
 from raytide.files import gist_of
 from raytide.local.home import LOOPBACK, ClusterDir
 from raytide.local.remote import install, notes
@@ -17,6 +18,8 @@ from raytide.local.remote.head_files import Beat, Head
 from raytide.local.remote.site import Site
 from raytide.model.provider import Machine
 from raytide.store.sqlite import open_for_control
+
+CLOCK_TOLERANCE_S = 2.0  # a message takes a while to arrive
 
 
 def follow(site: Site, head: Machine, served: Head, goes_on: Callable[[Beat], bool]) -> str:
@@ -50,8 +53,13 @@ def take(directory: ClusterDir, line: bytes) -> Beat | None:
     if message["changes"] and any(message["changes"].values()):
         with contextlib.closing(open_for_control(directory.store)) as store:
             store.absorb(message["changes"])
-    if notes.read(directory, "beat") == message["beat"]:
+    if "now" in message:  # a head of an earlier release sends neither this nor `stale_s`
+        ahead_s = message["now"] - clock.now()
+        if abs(ahead_s - notes.clock_ahead_s(directory)) > CLOCK_TOLERANCE_S:
+            notes.write(directory, "clock", {"ahead_s": round(ahead_s)})
+    beat = message["beat"] | {"stale_s": message.get("stale_s")}
+    if notes.read(directory, "beat") == beat:
         os.utime(directory.path / "beat.json")
     else:
-        notes.write(directory, "beat", message["beat"])
+        notes.write(directory, "beat", beat)
     return Beat(**message["beat"])

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
 
-from raytide.files import current_directory, write_private
+from raytide.files import current_directory, read_vital, write_vital
 from raytide.local.home import ClusterDir
 
 FRESH_S = 10.0
@@ -38,12 +38,12 @@ class Outcome:
 
 def read(directory: ClusterDir, name: str) -> dict[str, Any]:
     with contextlib.suppress(FileNotFoundError):
-        return dict(json.loads((directory.path / f"{name}.json").read_bytes()))
+        return dict(json.loads(read_vital(directory.path / f"{name}.json")))
     return {}
 
 
 def write(directory: ClusterDir, name: str, fields: dict[str, Any]) -> None:
-    write_private(directory.path / f"{name}.json", json.dumps(fields).encode())
+    write_vital(directory.path / f"{name}.json", json.dumps(fields).encode())
 
 
 def place_order(directory: ClusterDir, restart: Restart) -> None:
@@ -58,7 +58,16 @@ def outcome(directory: ClusterDir) -> Outcome | None:
 
 def beat(directory: ClusterDir) -> dict[str, Any]:
     """The head's last word, unless that is too old to go by."""
+    age_s = beat_age_s(directory)
+    return read(directory, "beat") if age_s is not None and age_s < FRESH_S else {}
+
+
+def beat_age_s(directory: ClusterDir) -> int | None:
     with contextlib.suppress(FileNotFoundError):
-        if abs(time.time() - (directory.path / "beat.json").stat().st_mtime) < FRESH_S:
-            return read(directory, "beat")
-    return {}
+        return int(abs(time.time() - (directory.path / "beat.json").stat().st_mtime))
+    return None
+
+
+def clock_ahead_s(directory: ClusterDir) -> float:
+    """How far the clock of the store's writer is ahead of ours. It is 0 on this machine."""
+    return float(read(directory, "clock").get("ahead_s", 0.0))

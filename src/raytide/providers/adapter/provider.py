@@ -1,9 +1,9 @@
 """Bare machines from any of Ray's `NodeProvider` classes."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from raytide import clock as steady_clock
 from raytide.model.cloud import Facts
 from raytide.model.config import NodeType
 from raytide.model.provider import (
@@ -26,7 +26,9 @@ from raytide.providers.adapter.link import Link
 class RayCloud:
     """Ray's providers do not list stopped machines, so one that dies simply leaves the list."""
 
-    def __init__(self, context: ProviderContext, clock: Callable[[], float] = time.time) -> None:
+    def __init__(
+        self, context: ProviderContext, clock: Callable[[], float] = steady_clock.now
+    ) -> None:
         self._link = Link(context.settings, context.cluster_name)
         book = Book(context.state_dir)
         self._fleet = Fleet(self._link, book, context.cluster_uid, clock)

@@ -1,12 +1,12 @@
 """The `aws` provider: bare EC2 instances, as a `Cloud`."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from raytide import clock as steady_clock
 from raytide.model.cloud import Facts
 from raytide.model.config import NodeType
 from raytide.model.provider import (
@@ -33,12 +33,18 @@ class AwsCloud:
     # EC2 promises no bound. A machine that is later still is found by its tags.
     listing_lag_s = 60.0
 
-    def __init__(self, context: ProviderContext, clock: Callable[[], float] = time.time) -> None:
+    def __init__(
+        self, context: ProviderContext, clock: Callable[[], float] = steady_clock.now
+    ) -> None:
         self._context, self._clock = context, clock
         self._api = api = Api(context.settings, context.environment)
         self._account = Account(api, Path(context.state_dir, "account"))
-        self._templates, self._cache = Templates(api), Cache(api, context, clock)
-        self._catalog = Catalog(api, Path(context.state_dir, "catalog"), clock)
+
+        def wall() -> float:
+            return steady_clock.to_wall(clock())
+
+        self._templates, self._cache = Templates(api), Cache(api, context, wall)
+        self._catalog = Catalog(api, Path(context.state_dir, "catalog"), wall)
         self._journal = Journal(Path(context.state_dir, "launches"), clock)
         self._launcher = Launcher(api, context, self._templates, self._cache, self._journal, clock)
 

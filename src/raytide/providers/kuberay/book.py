@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from raytide.errors import ClusterError
-from raytide.files import write_private
+from raytide.files import write_vital
 from raytide.model.provider import LaunchRequest
 
 FORMAT = 1
@@ -100,4 +100,4 @@ def load(path: Path, uid: str) -> Book | None:
 
 def save(path: Path, book: Book) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    write_private(path, CODEC.dump_json(book))
+    write_vital(path, CODEC.dump_json(book))

@@ -2,10 +2,10 @@
 
 import logging
 import threading
-import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from raytide import clock as steady_clock
 from raytide.errors import ClusterError, RaytideError
 from raytide.kube.api import Api, ApiError
 from raytide.kube.names import Json
@@ -47,7 +47,7 @@ class Courier:
         provider: KubeRayProvider,
         take: Callable[[Json], Collection[str]],
         wake: threading.Event,
-        clock: Callable[[], float] = time.time,
+        clock: Callable[[], float] = steady_clock.now,
     ) -> None:
         self._api, self._path, self._provider = api, path, provider
         self._take, self._wake, self._clock = take, wake, clock

@@ -1,11 +1,11 @@
 """The controller's side of the book. No call here reaches Kubernetes: the courier does that."""
 
 import threading
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from raytide import clock as steady_clock
 from raytide.errors import ClusterError
 from raytide.kube.pods import UNSCHEDULABLE_TIMEOUT_S, Pod, machine_of
 from raytide.model import provider as tags
@@ -38,7 +38,7 @@ class KubeRayProvider:
         uid: str,
         pods: Callable[[], Iterable[Pod]],
         changed: Callable[[], None] = lambda: None,
-        clock: Callable[[], float] = time.time,
+        clock: Callable[[], float] = steady_clock.now,
     ) -> None:
         self._path, self._pods, self._changed, self._clock = path, pods, changed, clock
         self._lock = threading.Lock()
@@ -103,7 +103,7 @@ class KubeRayProvider:
             tags.TAG_NODE_TYPE: slot.group,
         }
         if pod:
-            machine = machine_of(pod, now, self.unschedulable_timeout_s)
+            machine = machine_of(pod, steady_clock.to_wall(now), self.unschedulable_timeout_s)
             return replace(machine, id=slot.id, name=pod.name, tags=marks, spared=slot.spared)
         # As a rule it is a quota, and then another group may fare better.
         is_overdue = now - slot.opened_at >= self.unschedulable_timeout_s

@@ -1,0 +1,41 @@
+"""When a controller last finished a pass, and so how old the status that it stored may be.
+
+It is kept as a file's modification time, which can be set on a full disk too.
+"""
+
+import contextlib
+import os
+from pathlib import Path
+
+from raytide import clock
+from raytide.model.text import duration
+
+FILE = "heartbeat"
+STALE_AFTER_S = 5.0  # a pass runs at least once a second
+
+
+def beat(directory: Path) -> None:
+    with contextlib.suppress(OSError):
+        if not (file := directory / FILE).exists():
+            file.touch(mode=0o600)
+        os.utime(file, (clock.now(), clock.now()))
+
+
+def age_s(directory: Path) -> float | None:
+    """None if there has been no pass yet, or the controller is of a release that does not say."""
+    with contextlib.suppress(OSError):
+        return max(0.0, clock.now() - (directory / FILE).stat().st_mtime)
+    return None
+
+
+def stale_s(directory: Path, is_running: bool) -> int | None:
+    """The age of the stored status, unless it is live."""
+    age = age_s(directory)
+    return None if age is None or (is_running and age < STALE_AFTER_S) else round(age)
+
+
+def silence(seconds: float) -> str:
+    return (
+        f"The controller has not reported for {duration(seconds)}, so these figures are that old. "
+        "Until it does, nothing is scaled and no budget is enforced."
+    )
