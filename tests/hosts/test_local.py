@@ -81,6 +81,7 @@ def test_a_cluster_lives_from_up_to_down(rig, network, hosts):
     rig.cli("rsync-up", "lab", source / "kept", f"~/{ODD}/again")
     rig.cli("rsync-down", "lab", f"~/{ODD}", "back")
     assert (rig.directory / "back/again").read_text() == "kept"
+    rig.cli("rsync-down", "lab", f"~/{ODD}/again", file, code=2)  # that is the cluster's own file
     page = rig.start("dashboard", "lab")
     browser = urllib.request.build_opener(urllib.request.HTTPCookieProcessor(CookieJar()))
     assert b"no disk" in browser.open(page.stdout.readline().strip()).read()

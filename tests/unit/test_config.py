@@ -100,7 +100,8 @@ def test_reads_a_file_as_people_save_it(load, content):
         (edit("max_workers: 6", "Max_Workers: 6"), ":3: .*Did you mean `max_workers`"),
         (GOOD + "setup_comands: []\n", ":11: .*Did you mean `setup_commands`"),
         (edit("type: process", "type: process, prot: 7000"), ":2: .*Did you mean `port`"),
-        (GOOD + "max_workers: 2\n", ":11: `max_workers` is already set on line 3"),
+        (GOOD + "    price_per_hour: 2\n", ":11: `price_per_hour` is already set on line 9"),
+        (GOOD + "policy: {spare: {CPU: 1, CPU: 2}}\n", ":11: `CPU` is already set on line 11"),
         (GOOD + "  small: {}\n", ":11: `small` is already set on line 7"),
         (edit("max_workers: 4", "max_workers: -1"), ":10: .*small.max_workers` must be 0 or more"),
         (edit("max_workers: 4", "max_workers: yes"), ":10: .*must be a number"),
@@ -201,3 +202,9 @@ def test_rays_other_keys_are_accepted_with_a_warning(load):
 def test_a_near_miss_of_a_resource_name_is_pointed_out(load, key, meant):
     (warning,) = load(edit("{CPU: 2}", f"{{{key}: 2}}")).warnings
     assert warning.endswith(f":8: `{key}` is a custom resource to Ray. Did you mean `{meant}`?")
+
+
+def test_the_last_of_a_repeated_key_counts_as_in_ray(load):
+    config = load(GOOD + "    resources: {CPU: 3}\nmax_workers: 2\n")
+    assert (config.max_workers, config.worker_types["small"].resources) == (2, {"CPU": 3})
+    assert ":12: `max_workers` is already set on line 3, and only the last" in config.warnings[1]

@@ -128,7 +128,6 @@ def test_no_command_shows_in_a_configs_repr():
     ("provider", "fields", "message"),
     [
         (HOSTS | {"worker_ips": ["-oProxyCommand=x"]}, {}, "must be a host's name or address"),
-        (HOSTS | {"worker_ips": ["a", "h"]}, {}, "names a host twice"),
         (HOSTS | {"worker_ip": ["a"]}, {}, "Did you mean `worker_ips`"),
         ({"type": "local"}, {}, "`provider.head_ip` is missing"),
         ({"type": "local", "coordinator_address": "c:1"}, {}, "`max_workers` is needed"),
@@ -170,3 +169,10 @@ def test_up_checks_local_files_before_it_starts_anything(cli, tmp_path, fields, 
     result = cli("up", "c.yaml")
     assert (result.returncode, message in result.stderr) == (2, True)
     assert not (tmp_path / "home").exists()
+
+
+@pytest.mark.parametrize(("given", "kept"), [(["a", "h", "b", "a"], ["a", "b"]), (["h"], [])])
+def test_a_host_that_is_named_twice_runs_one_node(given, kept):
+    config = load(HOSTS | {"worker_ips": given})
+    assert (config.provider_settings["worker_ips"], config.max_workers) == (kept, len(kept))
+    assert "names the head, or a host twice" in config.warnings[0]

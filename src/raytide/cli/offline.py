@@ -8,13 +8,24 @@ from raytide.cli import render
 from raytide.cli.terminal import one_line
 from raytide.config.document import read_file
 from raytide.config.load import at_home, load_config, parse_config
+from raytide.errors import ConfigError, UsageError
 from raytide.model.config import ClusterConfig, NodeType
 from raytide.model.resources import describe
 from raytide.model.text import duration, money, plural
+from raytide.providers import check_offline
 
 
 def load(file: Path) -> ClusterConfig:
     return warned(load_config(file))
+
+
+def load_either(file: Path) -> ClusterConfig:
+    """From a cluster file or from manifests, for a command that starts nothing."""
+    from raytide.config.manifests.load import cluster_in, manifests_in
+
+    content = read_file(file := at_home(file))
+    manifests = manifests_in(content, str(file))
+    return warned(cluster_in(manifests) if manifests else parse_config(content, file))
 
 
 def warned(config: ClusterConfig) -> ClusterConfig:
@@ -55,6 +66,10 @@ def validate(file: Path, as_json: bool) -> None:
     content = read_file(file := at_home(file))  # once, since it may be a pipe
     if (manifests := manifests_in(content, str(file))) is None:
         config = warned(parse_config(content, file))
+        try:
+            check_offline(config)
+        except UsageError as error:
+            raise ConfigError(f"{file}: {error}") from None
         if as_json:
             render.show_json(_as_json(config))
         else:

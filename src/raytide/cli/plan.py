@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from raytide.cli import render
-from raytide.cli.offline import load
+from raytide.cli.offline import load_either
 from raytide.config.demand import read_demand
 from raytide.config.fields import nearest
 from raytide.errors import UsageError
@@ -21,7 +21,7 @@ ROWS_SHOWN = 30
 
 
 def plan(file: Path, demand: list[str], without: list[str], as_json: bool) -> None:
-    config, requests = load(file), read_demand(demand)
+    config, requests = load_either(file), read_demand(demand)
     for name in without:
         if name not in config.worker_types:
             raise UsageError(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from raytide.cli import render
-from raytide.cli.offline import load
+from raytide.cli.offline import load_either
 from raytide.cli.terminal import Progress
 from raytide.config.durations import parse_duration
 from raytide.config.fields import nearest
@@ -42,7 +42,7 @@ def simulate(
         raise UsageError(f"At most {MAX_FILES} cluster files can be compared at once.")
     if html:
         _check_output(html, [*files, trace_path])
-    configs = [load(file) for file in files]
+    configs = [load_either(file) for file in files]
     conditions, trace = _conditions(given, configs), read_trace(trace_path)
     with Progress() as progress:
         for warning in trace.warnings:

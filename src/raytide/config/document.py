@@ -5,20 +5,26 @@ import json
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 from ruamel.yaml import YAML, events
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError, YAMLWarning
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from raytide.errors import ConfigError
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 50
 MAX_VALUES = 100_000  # with aliases expanded
+# Ray and kubectl take the last of a repeated key. Nothing obliges us to do so for our own keys.
+OWN_KEYS = re.compile(
+    r"policy(/.*)?|auth_mode|available_node_types/[^/]*/(price_per_hour|hosts_per_replica)"
+    r"|provider/(port|dashboard_port|start_timeout_s|unschedulable_timeout_s)|.*/raytide\.io/.*"
+)
 
 Location = Sequence[str | int]
 
@@ -28,6 +34,7 @@ class Document:
     name: str
     data: Any
     root: Node | None = None  # none if it came from an API, and so has no lines
+    warnings: tuple[str, ...] = ()
 
     def line(self, location: Location) -> int:
         """The line of the innermost part of `location` that the file has."""
@@ -45,6 +52,15 @@ class Document:
                 break
             line, node = found[-1][0].start_mark.line, found[-1][1]
         return int(line) + 1
+
+    def items(self, key: str) -> list["Document"]:
+        """The list under a top-level key, as documents. The first carries the warnings."""
+        pairs = self.root.value if isinstance(self.root, MappingNode) else ()
+        nodes = {name.value: value for name, value in pairs if isinstance(name, ScalarNode)}
+        return [
+            Document(self.name, data, node, self.warnings if index == 0 else ())
+            for index, (data, node) in enumerate(zip(self.data[key], nodes[key].value, strict=True))
+        ]
 
     def at(self, location: Location, message: str) -> str:
         return f"{self.name}:{self.line(location)}: {message}" if self.root else message
@@ -68,6 +84,20 @@ def parse(content: bytes, name: str) -> Document:
     return parse_all(content, name, several=False)[0]
 
 
+def parse_strictly(content: bytes, name: str) -> Document:
+    """For an option's value, in which any repeated key is an error."""
+    document = parse(content, name)
+    for warning in document.warnings:
+        raise ConfigError(warning)
+    return document
+
+
+def is_manifest(documents: list[Document]) -> bool:
+    return any(
+        isinstance(d.data, dict) and {"apiVersion", "kind"} & d.data.keys() for d in documents
+    )
+
+
 def parse_all(content: bytes, name: str, several: bool = True) -> list[Document]:
     yaml, line = _yaml(), 1
 
@@ -79,10 +109,12 @@ def parse_all(content: bytes, name: str, several: bool = True) -> list[Document]
 
     try:
         with warnings.catch_warnings(action="ignore", category=YAMLWarning):
-            _check_structure(noting_lines(_yaml().parse(io.BytesIO(content))), name, several)
+            repeats = _check_structure(
+                noting_lines(_yaml().parse(io.BytesIO(content))), name, several
+            )
             documents = [
-                Document(name, data, root)
-                for root in yaml.compose_all(io.BytesIO(content))
+                Document(name, data, root, tuple(found))
+                for root, found in zip(yaml.compose_all(io.BytesIO(content)), repeats, strict=True)
                 if (data := yaml.constructor.construct_document(root)) is not None
             ]
     except MarkedYAMLError as error:
@@ -112,8 +144,16 @@ def parse_all(content: bytes, name: str, several: bool = True) -> list[Document]
     return documents
 
 
+class _LastKeyWins(SafeConstructor):
+    """The library's own `allow_duplicate_keys` keeps the first."""
+
+    def check_mapping_key(self, *_: Any, **__: Any) -> bool:
+        return True
+
+
 def _yaml() -> YAML:
     yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _LastKeyWins
     yaml.version = (1, 1)  # as Ray reads it: `yes` is true
     return yaml
 
@@ -125,12 +165,15 @@ class _Open:
     anchor: str | None
     values_before: int
     keys: dict[str, int] | None  # of a mapping, with their lines
+    key: str = ""  # the last that was read
+    own: set[str] = field(default_factory=set)  # keys that are ours, or have one of ours below
     children: int = 0
     depth: int = 1
 
 
-def _check_structure(stream: Iterable[Any], name: str, several: bool) -> None:
-    """Refuse duplicate keys, and measure the expanded document without building it."""
+def _check_structure(stream: Iterable[Any], name: str, several: bool) -> list[list[str]]:
+    """Measures the expanded documents without building them. Returns each one's warnings."""
+    repeats: list[list[str]] = []
     stack: list[_Open] = []
     anchors: dict[str | None, tuple[int, int]] = {}  # their size and depth
     values = 0
@@ -140,15 +183,16 @@ def _check_structure(stream: Iterable[Any], name: str, several: bool) -> None:
 
     for event in stream:
         depth = 0
-        if isinstance(event, events.DocumentStartEvent) and values and not several:
-            raise refuse("`---` begins a second document. Remove it.")
+        if isinstance(event, events.DocumentStartEvent):
+            if values and not several:
+                raise refuse("`---` begins a second document. Remove it.")
+            repeats.append([])
         if isinstance(event, events.CollectionEndEvent):
             done = stack.pop()
             depth = done.depth
             anchors[done.anchor] = (values - done.values_before, depth)
         elif isinstance(event, events.NodeEvent):
-            if stack and (first := _repeated_key(stack[-1], event)):
-                raise refuse(f"`{first[0]}` is already set on line {first[1]}. Keep only one.")
+            repeats[-1] += _repeated_key(stack, event, name)
             if isinstance(event, events.ScalarEvent) and not event.style and "\xa0" in event.value:
                 raise refuse("there is a non-breaking space here. Replace it with a plain one.")
             size = 1
@@ -169,16 +213,27 @@ def _check_structure(stream: Iterable[Any], name: str, several: bool) -> None:
             raise refuse(
                 f"more than {MAX_VALUES:,} values once aliases are expanded. Use fewer aliases."
             )
+    return repeats
 
 
-def _repeated_key(parent: _Open, event: Any) -> tuple[str, int] | None:
+def _repeated_key(stack: list[_Open], event: Any, name: str) -> Iterator[str]:
+    """A warning if the event repeats a key. Raises if one of our own would be lost."""
+    if not stack:
+        return
+    parent, line = stack[-1], event.start_mark.line + 1
     parent.children += 1
     if parent.keys is None or parent.children % 2 == 0 or not isinstance(event, events.ScalarEvent):
-        return None
-    if event.value in parent.keys:
-        return event.value, parent.keys[event.value]
-    parent.keys[event.value] = event.start_mark.line + 1
-    return None
+        return
+    parent.key = key = event.value
+    if OWN_KEYS.fullmatch("/".join(each.key for each in stack)):
+        for each in stack:
+            each.own.add(each.key)
+    if key in parent.keys:
+        text = f"{name}:{line}: `{key}` is already set on line {parent.keys[key]}"
+        if key == "<<" or key in parent.own:
+            raise ConfigError(f"{text}. Keep only one.")
+        yield f"{text}, and only the last counts. Keep only one."
+    parent.keys[key] = line
 
 
 def as_content(data: Any) -> bytes:

@@ -11,15 +11,15 @@ from pydantic_core import to_jsonable_python
 
 from raytide.config import older, schema
 from raytide.config.aws import IGNORED, AwsSection
-from raytide.config.document import Document, parse, read_file
+from raytide.config.document import Document, is_manifest, parse, parse_all, read_file
 from raytide.config.fields import nearest, validate
 from raytide.config.instance_types import guess_resources
 from raytide.config.node_types import fingerprint, price_or_estimate, sized
 from raytide.config.policy import policy_of
-from raytide.config.remote import HostsSection, flags_of, read_remote
+from raytide.config.remote import HostsSection, flags_of, read_remote, with_each_host_once
 from raytide.config.remote import remarks as remote_remarks
 from raytide.config.schema import DEFAULT_MAX_WORKERS, ClusterFile, ProviderSection, TypeSection
-from raytide.errors import UsageError
+from raytide.errors import ConfigError, UsageError
 from raytide.model.config import PROVIDER_ENTRY_POINTS, SSH_PROVIDERS, ClusterConfig, NodeType
 from raytide.model.recipe import Recipe
 from raytide.model.resources import amounts, near_miss
@@ -39,12 +39,14 @@ def at_home(path: str | os.PathLike[str]) -> Path:
 
 
 def parse_config(content: bytes, path: Path) -> ClusterConfig:
-    document = parse(content, str(path))
+    document = _cluster_file(content, path)
     # A file for another provider is best told so before anything else.
     provider = _provider(document)
     remarks, honoured = list[str](), frozenset[str]()
     if provider.get("type") in SSH_PROVIDERS:
-        document, remarks = older.translated(document, provider)
+        provider, remarks = with_each_host_once(document, provider)
+        document, more = older.translated(document, provider)
+        remarks += more
     file = validate(ClusterFile, document, document.data)
     sections = file.available_node_types
     if file.head_node_type not in sections:
@@ -67,8 +69,8 @@ def parse_config(content: bytes, path: Path) -> ClusterConfig:
     remote = None
     if provider["type"] in SSH_PROVIDERS:
         remote, honoured = read_remote(document, file, provider["type"], workers), schema.SETUP_KEYS
-        head = _over_ssh(head, remote.head, provider["type"])
-        workers = {n: _over_ssh(t, remote.workers[n], provider["type"]) for n, t in workers.items()}
+        head = _over_ssh(head, remote.head, provider)
+        workers = {n: _over_ssh(t, remote.workers[n], provider) for n, t in workers.items()}
         remarks += [*remote_remarks(document, remote), *_provider_remarks(document, provider)]
     if provider["type"] == "kubernetes":
         from raytide.config.manifests import cluster_file
@@ -94,8 +96,23 @@ def parse_config(content: bytes, path: Path) -> ClusterConfig:
         remote=remote,
         source=str(path.absolute()),
         content=content,
-        warnings=(*_warnings(document, workers, provider["type"], honoured), *remarks),
+        warnings=(
+            *document.warnings,
+            *_warnings(document, workers, provider["type"], honoured),
+            *remarks,
+        ),
     )
+
+
+def _cluster_file(content: bytes, path: Path) -> Document:
+    documents = parse_all(content, str(path))
+    if is_manifest(documents):
+        raise ConfigError(
+            f"{path} is a Kubernetes manifest, which the operator runs: start it with "
+            f"`kubectl apply -f {path}` and end it with `kubectl delete -f {path}`. "
+            "`raytide validate`, `plan`, `simulate`, `status`, `why` and `events` take it as it is."
+        )
+    return documents[0] if len(documents) == 1 else parse(content, str(path))
 
 
 def _provider(document: Document) -> dict[str, Any]:
@@ -125,9 +142,9 @@ def _provider(document: Document) -> dict[str, Any]:
     return {**given, **section.model_dump(include=set(ProviderSection.model_fields)), "type": kind}
 
 
-def _over_ssh(node_type: NodeType, recipe: Recipe, provider: str) -> NodeType:
+def _over_ssh(node_type: NodeType, recipe: Recipe, provider: Mapping[str, Any]) -> NodeType:
     """Offline, a machine's size is a guess from its name. The controller asks the provider."""
-    guess = guess_resources(provider, node_type.node_config) | flags_of(recipe)
+    guess = guess_resources(provider["type"], node_type.node_config) | flags_of(recipe)
     launched_with = fingerprint([node_type.fingerprint, recipe.essence])
     return replace(sized(node_type, guess | dict(recipe.declared)), fingerprint=launched_with)
 

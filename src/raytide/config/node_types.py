@@ -6,10 +6,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from raytide.model.config import NodeType
-from raytide.model.resources import CPU, GPU, amounts
+from raytide.model.resources import ACCELERATORS, CPU, amounts
 
 # Dollars an hour, of the order of large clouds' on-demand prices. They only have to rank types.
-ESTIMATED_PRICES = {CPU: 0.035, GPU: 1.0, "TPU": 1.2, "neuron_cores": 0.4, "memory": 0.004 / 2**30}
+ESTIMATED_PRICES = {
+    CPU: 0.035,
+    **dict.fromkeys(ACCELERATORS, 1.0),
+    "TPU": 1.2,
+    "neuron_cores": 0.4,
+    "memory": 0.004 / 2**30,
+}
 
 
 def price_or_estimate(price: float | None, resources: Mapping[str, float]) -> float:

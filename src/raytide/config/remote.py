@@ -40,8 +40,6 @@ class HostsSection(ProviderSection):
     def _whole(self) -> "HostsSection":
         if not (self.head_ip or self.coordinator_address):
             raise fault("is missing. Add it, or a coordinator_address.", "head_ip")
-        if len({self.head_ip, *self.worker_ips}) <= len(self.worker_ips):
-            raise fault("names a host twice, or the head. Name each once.", "worker_ips")
         return self
 
 
@@ -87,6 +85,18 @@ class Setup(TypeSetup):
     head_start_ray_commands: Lines = Field(default_factory=list)
     worker_start_ray_commands: Lines = Field(default_factory=list)
     no_restart: bool | None = None  # only the file that `ray up` leaves on a head has it
+
+
+def with_each_host_once(
+    document: Document, provider: dict[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
+    """With a warning if any was left out. A host runs one Ray node, so the head is no worker."""
+    given = provider.get("worker_ips") if provider["type"] == "local" else None
+    hosts = [host for host in dict.fromkeys(given or ()) if host != provider.get("head_ip")]
+    if not given or hosts == given:
+        return provider, []
+    text = "`worker_ips` names the head, or a host twice. Each host runs only one Ray node."
+    return provider | {"worker_ips": hosts}, [document.at(["provider", "worker_ips"], text)]
 
 
 def read_remote(

@@ -72,7 +72,8 @@ def read_trace(path: Path) -> TraceFile:
         if last.at_s + last.duration_s - first.at_s > MAX_SPAN_DAYS * 86400:
             raise ValueError(f"this ends over {MAX_SPAN_DAYS} days after line {first_line} begins.")
     except ValueError as error:
-        raise ConfigError(f"{path}:{line}: {error}") from None
+        # The message may quote a cell of several lines.
+        raise ConfigError(f"{path}:{line}: {error}".replace("\n", "\\n")) from None
     return TraceFile(
         tuple(replace(row, at_s=round(row.at_s - first.at_s, 3)) for row, _ in rows),
         tuple(f"{path}:{line}: {text}" for line, text in reader.warnings),

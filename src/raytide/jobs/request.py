@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raytide.config.document import parse, read_file
+from raytide.config.document import parse_strictly, read_file
 from raytide.errors import UsageError
 from raytide.raylink.runtime_env import literal, resolve
 
@@ -28,7 +28,7 @@ class Request:
 def read_runtime_env(file_or_json: str) -> dict[str, Any]:
     inline = file_or_json.lstrip().startswith("{")
     content = os.fsencode(file_or_json) if inline else read_file(Path(file_or_json))
-    document = parse(content, "--runtime-env" if inline else file_or_json)
+    document = parse_strictly(content, "--runtime-env" if inline else file_or_json)
     if not isinstance(document.data, dict):
         raise document.error((), "a runtime env is a mapping, such as `pip: [requests]`.")
     variables = document.data.get("env_vars") or {}

@@ -14,7 +14,7 @@ TOO_MUCH = 2 * MAX_QUANTITY * UNIT
 
 CPU = "CPU"
 GPU = "GPU"
-ACCELERATORS = (GPU, "TPU", "neuron_cores")
+ACCELERATORS = (GPU, "TPU", "neuron_cores", "NPU", "HPU", "RBLN", "FURIOSA", "MBLT", "MLU", "TTNPU")
 # Every node has one of each of these without reporting it. Serve caps replicas a node with them.
 IMPLICIT_PREFIX = "node:__internal_implicit_resource_"
 # Work inside a placement group asks for resources like these, which only its bundles provide.

@@ -49,6 +49,20 @@ def create_cloud(config: ClusterConfig, context: ProviderContext) -> Cloud:
     return RayCloud(context)
 
 
+def check_offline(config: ClusterConfig) -> None:
+    """Raises UsageError for whatever the provider would refuse without asking its cloud."""
+    if config.provider == "aws":
+        from raytide.providers.aws.preparing import check_type
+
+        check_type(config.head)
+        for node_type in config.worker_types.values():
+            check_type(node_type)
+    elif config.remote and config.provider != "local":
+        from raytide.providers.adapter.preparing import check
+
+        check(config.remote.file)
+
+
 def tuning_for(config: ClusterConfig, provider: Provider) -> Tuning:
     tuning = PROCESS_TUNING if config.provider == "process" else Tuning()
     settings = config.provider_settings

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import Field
 
-from raytide.config.document import Document, Location, parse
+from raytide.config.document import Document, Location, parse_strictly
 from raytide.config.fields import Number, Section, nearest, validate
 from raytide.config.manifests.reading import Template, refusal
 from raytide.config.policy import PolicySection, policy_of
@@ -81,7 +81,7 @@ def _values(
     for name in schema.model_fields:
         if (key := _key(name)) in given:
             try:
-                values[name] = parse(str(given[key]).encode(), key).data
+                values[name] = parse_strictly(str(given[key]).encode(), key).data
             except ConfigError:
                 raise refusal(document, [*where, key], "is empty, or not valid YAML.") from None
     return values

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from raytide.config.document import Document
 from raytide.config.fields import Number, Section, spell_resources, validate
-from raytide.config.manifests import scripted, templates
+from raytide.config.manifests import detection, scripted, templates
 from raytide.config.manifests.reading import Loose, Metadata, Template
 from raytide.config.manifests.scripted import Script, scripted_type
 from raytide.config.schema import ProviderSection
@@ -70,7 +70,9 @@ def as_pod(document: Document, node_type: NodeType, is_head: bool) -> tuple[Node
             [*setup, *(shared.worker_start_ray_commands or scripted.worker_start(port))]
         )
     raw, at = dict(node_type.node_config), [*at, "node_config"]
-    remarks = list(templates.remarks(document, validate(Template, document, raw, at), at, is_head))
+    template = validate(Template, document, raw, at)
+    remarks = list(templates.remarks(document, template, at, is_head))
+    remarks += detection.uncounted(document, at, template.ray, node_type.resources)
     zeros = dict.fromkeys(spell_resources(section.get("resources") or {}), 0.0)  # which it dropped
     pod = scripted_type(
         document,
@@ -83,7 +85,13 @@ def as_pod(document: Document, node_type: NodeType, is_head: bool) -> tuple[Node
         price=None if node_type.price_is_estimate else node_type.price_per_hour,
         labels=dict(node_type.labels),
     )
-    fields = ("amounts", "price_per_hour", "node_config", "fingerprint", "id_prefix")
+    fields = (
+        "amounts",
+        "price_per_hour",
+        "node_config",
+        "fingerprint",
+        "id_prefix",
+    )
     return replace(node_type, **{name: getattr(pod, name) for name in fields}), remarks
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from raytide.config.document import Document, Location
 from raytide.config.fields import MAX_COUNT, validate
-from raytide.config.manifests import templates
+from raytide.config.manifests import detection, templates
 from raytide.config.manifests.annotations import policy_in, price_in, settings_of
 from raytide.config.manifests.kuberay_schema import Group, RayClusterSpec, WorkerGroup
 from raytide.config.manifests.reading import UnsafeError, ignoring, leftovers, refusal, unsafe
@@ -198,7 +198,9 @@ class _Reader:
         given = {key: raw.get(key) for key in ("rayStartParams", "resources", "labels")}
         return NodeType(
             name=name,
-            amounts=amounts(start.resources),
+            amounts=amounts(
+                detection.tpu_slice_resources(template, start.resources) | start.resources
+            ),
             labels=tuple(sorted(start.labels.items())),
             price_per_hour=price_or_estimate(price, start.resources),
             price_is_estimate=price is None,

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from raytide.config.document import Document, Location
 from raytide.config.fields import Count, Name, Number, nearest, validate
-from raytide.config.manifests import scripted, templates
+from raytide.config.manifests import detection, scripted, templates
 from raytide.config.manifests.annotations import policy_in, price_in, settings_of
 from raytide.config.manifests.reading import Fields, Loose, Template, leftovers, refusal
 from raytide.config.manifests.scripted import Script, scripted_type
@@ -71,12 +71,16 @@ def read_legacy(document: Document, name: str, raw: Any) -> ClusterSpec:
         document, ["spec", "workerStartRayCommands"], spec.worker_start_ray_commands
     )
     component = {COMPONENT: f"{name}-ray-head"}
+    warnings: list[str] = []
 
     def node_type(index: int, script: Script) -> NodeType:
         pod_type = spec.pod_types[index]
         at: Location = ["spec", "podTypes", index, "podConfig"]
         is_head = script.gcs_port is not None
         ignored.extend(templates.remarks(document, pod_type.pod_config, at, is_head))
+        warnings.extend(
+            detection.uncounted(document, at, pod_type.pod_config.ray, pod_type.ray_resources)
+        )
         return scripted_type(
             document,
             at,
@@ -123,6 +127,7 @@ def read_legacy(document: Document, name: str, raw: Any) -> ClusterSpec:
         provider_settings=settings_of(document).model_dump(),
         upscaling_speed=spec.upscaling_speed,
         policy=policy_in(document, head, workers),
+        warnings=tuple(dict.fromkeys(warnings)),
     )
     own_auth = templates.brings_own_auth(head_type.pod_config)
     return ClusterSpec(

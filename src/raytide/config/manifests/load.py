@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from raytide.config.document import Document, parse_all
+from raytide.config.document import Document, is_manifest, parse_all
 from raytide.config.fields import validate
 from raytide.config.manifests.kuberay import read_kuberay
 from raytide.config.manifests.kuberay_schema import RayClusterSpec
@@ -15,6 +15,8 @@ from raytide.config.manifests.spec import ClusterSpec
 from raytide.errors import ConfigError
 from raytide.kube.names import LEGACY_CLUSTER, RAY_CLUSTER, RAY_JOB, RESOURCES, Json, Kind
 from raytide.model.config import ClusterConfig
+
+OLD_VERSION = "ray.io/v1alpha1"
 
 
 class Named(Metadata):
@@ -57,7 +59,7 @@ def check(kind: Kind, document: Document) -> tuple[str, ClusterConfig | None, li
     return (
         name,
         cluster.config if cluster else None,
-        [*ignored, *(cluster.config.warnings if cluster else ())],
+        [*document.warnings, *ignored, *(cluster.config.warnings if cluster else ())],
     )
 
 
@@ -66,12 +68,6 @@ def _as_the_sidecar_reads_it(document: Document) -> ClusterSpec:
     validate(RayClusterSpec, document, resource.spec, ["spec"])  # a file has passed no CRD
     spec = cluster_spec(replace(document, data=scaling_part(document.data)))
     return replace(spec, config=sidecar_config(spec, resource.metadata.name), ignored=())
-
-
-def is_manifest(documents: list[Document]) -> bool:
-    return any(
-        isinstance(d.data, dict) and {"apiVersion", "kind"} & d.data.keys() for d in documents
-    )
 
 
 def manifests_in(content: bytes, name: str) -> list[tuple[Kind, Document]] | None:
@@ -87,11 +83,43 @@ def manifests_in(content: bytes, name: str) -> list[tuple[Kind, Document]] | Non
 def _ours(documents: list[Document]) -> Iterator[tuple[Kind, Document]]:
     for document in documents:
         fields = document.data if isinstance(document.data, dict) else {}
+        if fields.get("kind") == "List" and isinstance(fields.get("items"), list):
+            yield from _ours(document.items("items"))  # as `kubectl get -o yaml` prints several
         alike = [kind for kind in RESOURCES if kind.name.lower() == str(fields.get("kind")).lower()]
         if kind := next((kind for kind in alike if kind.describes(fields)), None):
             yield kind, document
+        elif alike and (fields.get("apiVersion"), fields["kind"]) == (OLD_VERSION, alike[0].name):
+            yield alike[0], _as_current(document, alike[0])
         elif alike and fields["kind"] != alike[0].name:
             raise refusal(document, ["kind"], f"must be spelt {alike[0].name}.")
         elif alike:
             versions = " or ".join(kind.api_version for kind in alike)
             raise refusal(document, ["apiVersion"], f"must be {versions}.")
+
+
+def _as_current(document: Document, kind: Kind) -> Document:
+    """KubeRay serves both versions, and converts nothing between them."""
+    text = (
+        f"{OLD_VERSION} is read as {kind.api_version}. Change `apiVersion` to that before you "
+        "apply the file, since Raytide's own CRDs serve no other version."
+    )
+    return replace(
+        document,
+        data=document.data | {"apiVersion": kind.api_version},
+        warnings=(*document.warnings, document.at(["apiVersion"], text)),
+    )
+
+
+def cluster_in(manifests: list[tuple[Kind, Document]]) -> ClusterConfig:
+    """For a command that works on one cluster: the first that the manifests describe."""
+    checked = [check(kind, document) for kind, document in manifests]
+    clusters = [(name, config, warnings) for name, config, warnings in checked if config]
+    first = manifests[0][1]
+    if not clusters:
+        words = "names a cluster that is not in this file. Give the file of that RayCluster."
+        raise refusal(first, ["spec", "clusterSelector"], words)
+    (name, config, warnings), *others = clusters
+    if others:
+        unused = ", ".join(other for other, _, _ in others)
+        warnings.append(f"{first.name} has several clusters. {name} is used, and not {unused}.")
+    return replace(config, warnings=tuple(warnings))

@@ -124,7 +124,7 @@ def read_rayjob(document: Document, name: str, raw: Any) -> JobSpec:
     if spec.ttl_seconds_after_finished and not rules:
         why = "it needs shutdownAfterJobFinishes"
         ignored.append(ignoring(document, ["spec", "ttlSecondsAfterFinished"], why))
-    runtime_env = _inner(document, "runtimeEnvYAML", spec.runtime_env_yaml)
+    runtime_env = _inner(document, "runtimeEnvYAML", spec.runtime_env_yaml, ignored)
     variables = runtime_env.get("env_vars") or {}
     if not isinstance(variables, dict) or not all(isinstance(v, str) for v in variables.values()):
         words = "has `env_vars` that are not text. Put each value in quotes."
@@ -134,7 +134,9 @@ def read_rayjob(document: Document, name: str, raw: Any) -> JobSpec:
         "metadata": spec.metadata,
         "entrypoint_num_cpus": spec.entrypoint_num_cpus,
         "entrypoint_num_gpus": spec.entrypoint_num_gpus,
-        "entrypoint_resources": _inner(document, "entrypointResources", spec.entrypoint_resources),
+        "entrypoint_resources": _inner(
+            document, "entrypointResources", spec.entrypoint_resources, ignored
+        ),
     }
     limits = Limits(
         startup_timeout_s=spec.pre_running_deadline_seconds,
@@ -146,12 +148,14 @@ def read_rayjob(document: Document, name: str, raw: Any) -> JobSpec:
     return JobSpec(spec, limits, given, tuple(variables.values()), cluster, rules, tuple(ignored))
 
 
-def _inner(document: Document, key: str, text: str) -> Json:
-    """A document inside a string."""
+def _inner(document: Document, key: str, text: str, ignored: list[str]) -> Json:
+    """A document inside a string. A key that it repeats is noted in `ignored`."""
     if not any(line.strip()[:1] not in ("", "#") for line in text.splitlines()):
         return {}
     try:
-        return dict(json.loads(json.dumps(parse(text.encode(), key).data)).items())
+        inner = parse(text.encode(), key)
+        ignored += (document.at(["spec", key], warning) for warning in inner.warnings)
+        return dict(json.loads(json.dumps(inner.data)).items())
     except ConfigError as error:
         raise refusal(document, ["spec", key], f"cannot be read. {error}") from None
     except (TypeError, AttributeError):

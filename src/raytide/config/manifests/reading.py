@@ -105,6 +105,7 @@ class PodSpec(Loose):
     containers: Annotated[list[Container], Field(min_length=1)]
     volumes: list[dict[str, Any]] = Field(default_factory=list)
     restart_policy: str = ""
+    node_selector: dict[str, Text] = Field(default_factory=dict)
 
 
 class Metadata(Loose):

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from raytide.config.document import Document, Location
 from raytide.config.fields import validate
-from raytide.config.manifests import templates
+from raytide.config.manifests import detection, templates
 from raytide.config.manifests.reading import Container, Template, refusal
 from raytide.config.node_types import price_or_estimate
 from raytide.kube.names import Json, slug
 from raytide.model.config import NodeType
 from raytide.model.recipe import without_monitor
-from raytide.model.resources import CPU, GPU, amounts
+from raytide.model.resources import CPU, amounts
 
 HEAD_START = ("ray start --head --dashboard-host=0.0.0.0",)
 OBJECT_STORE_SHARE = 0.3
@@ -95,7 +95,7 @@ def scripted_type(
     stem = template.metadata.generate_name or name
     return NodeType(
         name=name,
-        amounts=amounts(resources),
+        amounts=amounts(detection.tpu_slice_resources(template, resources) | resources),
         labels=tuple(sorted((labels or {}).items())),
         price_per_hour=price_or_estimate(price, resources),
         price_is_estimate=price is None,
@@ -109,13 +109,13 @@ def scripted_type(
 
 def detect(ray: Container) -> dict[str, float]:
     """From the smaller of request and limit. The object store takes its share of the memory."""
-    needs, found = ray.resources, dict[str, float]()
+    needs, found = ray.resources, detection.accelerators(ray)
     for key in sorted(needs.limits.keys() | needs.requests.keys()):
         least = min(side[key] for side in (needs.limits, needs.requests) if key in side)
         if key == "memory":
             found[key] = int(float(least) * (1 - OBJECT_STORE_SHARE))
-        elif key == "cpu" or templates.GPU_RESOURCE.fullmatch(key):
-            found[CPU if key == "cpu" else GPU] = math.ceil(least)
+        elif key == "cpu":
+            found[CPU] = math.ceil(least)
     return found
 
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from raytide.config.document import Document, Location
+from raytide.config.manifests import detection
 from raytide.config.manifests.reading import Container, path, refusal
 from raytide.config.manifests.templates import GPU_RESOURCE
-from raytide.model.resources import CPU, GPU, MAX_QUANTITY
+from raytide.model.resources import ACCELERATORS, CPU, GPU, MAX_QUANTITY
 
 FLAGS = {CPU: "num-cpus", GPU: "num-gpus", "memory": "memory"}
-ACCELERATORS = {"aws.amazon.com/neuroncore": "neuron_cores", "google.com/tpu": "TPU"}
 # For any other flag, `true` means that it is given and `false` that it is not.
 TAKE_A_BOOLEAN = ("log-color", "include-dashboard", "include-log-monitor")
 
@@ -55,9 +55,10 @@ def work_out(
             stated[standard] = amount
         else:
             custom[name] = float(amount)
+    devices = detection.accelerators(ray)
     found = {
         CPU: limits.get("cpu") or ray.resources.requests.get("cpu") or None,
-        GPU: next((n for name, n in limits.items() if GPU_RESOURCE.fullmatch(name)), None),
+        GPU: Decimal(devices.pop(GPU, 0)) or None,
         "memory": limits.get("memory"),
     }
     resources: dict[str, float] = {}
@@ -78,11 +79,12 @@ def work_out(
     if CPU not in resources and "workerGroupSpecs" in at:
         text = "states no CPU, so it is never launched for work that needs one."
         warnings.append(document.at(at, f"{path(at)} {text}"))
-    if not custom.keys() & ACCELERATORS.values():
-        first = [
-            (ACCELERATORS[name], float(limits[name])) for name in ACCELERATORS if name in limits
-        ]
-        custom.update(first[:1])
+    if "memory" not in params and (requested := ray.resources.requests.get("memory")):
+        # With no limit, Ray measures the machine. The request is what the pod is sure to get.
+        resources["memory"] = math.ceil(requested)
+    if not custom.keys() & {*ACCELERATORS}:
+        custom.update(list(devices.items())[:1])  # Ray takes one kind of accelerator on a node
+    warnings += detection.uncounted(document, at, ray, custom)
     if custom:
         params["resources"] = shlex.quote(json.dumps(custom, sort_keys=True))
     all_labels = _labels(params.get("labels", "")) | dict(labels)

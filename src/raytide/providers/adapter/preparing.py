@@ -51,6 +51,11 @@ def prepare(link: Link, file: Mapping[str, Any]) -> Data:
     return result
 
 
+def check(file: Mapping[str, Any]) -> None:
+    """What `prepare` would refuse before it loads the provider's class."""
+    check_file(_with_defaults(DEFAULTS, _plain(file)))
+
+
 def for_head(link: Link, file: Mapping[str, Any]) -> Data:
     given, hook = _plain(file), getattr(link.provider(), "prepare_for_head_node", None)
     with link.guard("prepare the head's file"):
@@ -97,6 +102,10 @@ def _filled(link: Link, file: Data) -> Data:
             defaults |= {
                 k: v for k, v in _get_default_config(link.settings).items() if k in DEFAULTS
             }
+    return _with_defaults(defaults, file)
+
+
+def _with_defaults(defaults: Data, file: Data) -> Data:
     filled = _plain(defaults | file)
     for name, node_type in filled[TYPES].items():
         most = 0 if name == filled["head_node_type"] else filled["max_workers"]

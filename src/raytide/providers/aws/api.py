@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -133,6 +134,27 @@ class Api:
         if get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
             sources.remove("iam-role")
         return boto3.Session(botocore_session=core, **self._keys)
+
+
+def check_parameters(action: str, parameters: Json) -> None:
+    """Against botocore's model of the call, with no credentials or network. Raises AwsError."""
+    try:
+        from botocore.validate import ParamValidator
+    except ImportError:  # the `aws` extra is optional for the commands that start nothing
+        return
+    report = ParamValidator().validate(parameters, _input_shape(action))
+    if report.has_errors():
+        raise errors.from_bad_parameters(action, report.generate_report())
+
+
+@cache
+def _input_shape(action: str) -> Any:
+    from botocore.loaders import create_loader
+    from botocore.model import ServiceModel
+
+    service, _, operation = action.partition(":")
+    model = ServiceModel(create_loader().load_service_model(service, "service-2"))
+    return model.operation_model(operation).input_shape
 
 
 def patiently(call: Callable[[], T], is_early: Callable[[AwsError], bool]) -> T:

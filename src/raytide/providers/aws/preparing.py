@@ -5,12 +5,20 @@ from copy import deepcopy
 from typing import Any
 
 from raytide.errors import UsageError
+from raytide.model.config import NodeType
 from raytide.model.provider import TAG_CLUSTER_NAME, TAG_KIND, TAG_UID
-from raytide.providers.aws.api import Api, Json, filters
+from raytide.providers.aws.api import Api, Json, check_parameters, filters
 from raytide.providers.aws.catalog import Catalog
+from raytide.providers.aws.errors import AwsError
 from raytide.providers.aws.keys import ensure_key_pair, key_path
 from raytide.providers.aws.network import choose_subnets, ensure_group
-from raytide.providers.aws.parameters import Templates, groups_of, has_head_role, interfaces_of
+from raytide.providers.aws.parameters import (
+    Templates,
+    groups_of,
+    has_head_role,
+    interfaces_of,
+    run_parameters,
+)
 from raytide.providers.aws.role import ensure_role
 
 # The keys of `node_config` that are read here, and not only passed on.
@@ -45,8 +53,7 @@ def prepare(
 
     # All that can find fault with the file comes before anything is created.
     for name, config in effective.items():
-        if not config.get("InstanceType"):
-            raise UsageError(f"The type `{name}` needs an InstanceType in its `node_config`.")
+        _check_instance_type(name, config)
         if str(config.get("ImageId") or "").lower() in ("", "latest_dlami"):
             own[name]["ImageId"] = catalog.image(config["InstanceType"])
     _follow_rays_head(api, cluster_name, own, effective)
@@ -67,6 +74,26 @@ def prepare(
     return dict(prepared)
 
 
+def check_type(node_type: NodeType) -> None:
+    """All that can be found wrong with a type without a call to AWS."""
+    name = node_type.name
+    given = {key: value for key, value in node_type.node_config.items() if value is not None}
+    check_form(name, given)
+    if not given.get("LaunchTemplate"):
+        _check_instance_type(name, given)
+    tags = {TAG_CLUSTER_NAME: "name", TAG_KIND: "worker"}
+    parameters = run_parameters(given, {}, tags, "") | {"MinCount": 1, "MaxCount": 1}
+    try:
+        check_parameters("ec2:RunInstances", parameters)
+    except AwsError as error:
+        raise UsageError(f"The type `{name}` cannot be launched. {error}.") from None
+
+
+def _check_instance_type(name: str, node_config: Mapping[str, Any]) -> None:
+    if not node_config.get("InstanceType"):
+        raise UsageError(f"The type `{name}` needs an InstanceType in its `node_config`.")
+
+
 def check_form(name: str, node_config: Mapping[str, Any]) -> None:
     for key, value in node_config.items():
         if key in MAPPINGS and not isinstance(value or {}, dict):
@@ -76,6 +103,18 @@ def check_form(name: str, node_config: Mapping[str, Any]) -> None:
             if not isinstance(value, list) or not all(isinstance(each, item) for each in value):
                 words = "ids" if item is str else "mappings"
                 raise UsageError(f"`{key}` of the type `{name}` must be a list of {words}.")
+    for given in node_config.get("TagSpecifications") or ():
+        tags = given.get("Tags") or []
+        has_keys = isinstance(tags, list) and all(isinstance(t, dict) and "Key" in t for t in tags)
+        if not (isinstance(given.get("ResourceType"), str) and has_keys):
+            raise UsageError(
+                f"Each of the `TagSpecifications` of the type `{name}` needs a ResourceType, "
+                "and Tags as a list such as [{Key: team, Value: ml}]."
+            )
+    if not isinstance(
+        (node_config.get("InstanceMarketOptions") or {}).get("SpotOptions") or {}, dict
+    ):
+        raise UsageError(f"`SpotOptions` of the type `{name}` must be a mapping.")
 
 
 def _follow_rays_head(

@@ -1,0 +1,119 @@
+"""The resources and labels that Ray will find in a pod, as far as its template tells."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+
+from raytide.config.document import Document, Location
+from raytide.config.instance_types import guess_resources
+from raytide.config.manifests.reading import Container, Template, Variable, path
+from raytide.config.manifests.templates import GPU_RESOURCE
+from raytide.model import labels
+from raytide.model.resources import GPU, Labels
+
+# By Ray's name for each accelerator, the names that its vendor's device plugin gives it.
+DEVICES = {
+    GPU: rf"{GPU_RESOURCE.pattern}|nvidia\.com/gpu\.shared|gpu\.intel\.com/(i915|xe)",
+    "neuron_cores": r"aws\.amazon\.com/neuroncore",
+    "TPU": r"google\.com/tpu",
+    "NPU": r"huawei\.com/((?i:ascend)-?\d+[A-Z]?\d?|npu)",
+    "HPU": r"habana\.ai/gaudi",
+    "RBLN": r"rebellions\.ai/(ATOM|REBEL|npu)",
+    "FURIOSA": r"furiosa\.ai/rngd|beta\.furiosa\.ai/npu",
+    "MBLT": r"mobilint\.com/npu",
+    "MLU": r"cambricon\.com/mlu\d*",
+    "TTNPU": r"tenstorrent\.com/\w+",
+}
+GKE_TPU, GKE_TOPOLOGY = "cloud.google.com/gke-tpu-accelerator", "cloud.google.com/gke-tpu-topology"
+# By GKE's name: Ray's name for the generation, and the cores that it counts on a chip.
+TPU_GENERATIONS = {
+    "tpu-v4-podslice": ("v4", 2),
+    "tpu-v5-lite-device": ("v5litepod", 1),
+    "tpu-v5-lite-podslice": ("v5litepod", 1),
+    "tpu-v5p-slice": ("v5p", 2),
+    "tpu-v6e-slice": ("v6e", 1),
+    "tpu7x": ("v7x", 2),
+}
+GPU_MODEL_SELECTORS = (
+    "cloud.google.com/gke-accelerator",
+    "nvidia.com/gpu.product",
+    "karpenter.k8s.aws/instance-gpu-name",
+    "eks.amazonaws.com/instance-gpu-name",
+)
+GPU_MODEL = re.compile(r"(?i)(?:nvidia-)?(?:tesla-)?([abhklptv]\d+[gs]?)(?:-.*)?")
+INSTANCE_TYPE = "node.kubernetes.io/instance-type"
+
+
+def accelerators(ray: Container) -> dict[str, float]:
+    """By Ray's names for them."""
+    found: dict[str, float] = {}
+    for device, count in sorted((ray.resources.requests | ray.resources.limits).items()):
+        if count and (name := _rays_name(device)):
+            found.setdefault(name, math.ceil(count))
+    return found
+
+
+def uncounted(
+    document: Document, at: Location, ray: Container, resources: Mapping[str, float]
+) -> Iterator[str]:
+    """A warning for each extended resource that tasks cannot ask for."""
+    for device, count in sorted(ray.resources.limits.items()):
+        if count and "/" in device and not _rays_name(device) and device not in resources:
+            yield document.at(
+                at,
+                f"{path(at)} has {device}, which is not counted as a Ray resource. "
+                "If tasks ask for it, declare it among the resources of these pods.",
+            )
+
+
+def tpu_slice_resources(template: Template, resources: Mapping[str, float]) -> dict[str, float]:
+    """Only a slice's first host gets the `-head`. Like Ray's autoscaler, we credit the type."""
+    pod_type = _tpu_labels(template, resources).get(labels.TPU_POD_TYPE)
+    return {f"TPU-{pod_type}-head": 1} if pod_type else {}
+
+
+def predicted_labels(template: Template, resources: Mapping[str, float]) -> Labels:
+    found = labels.accelerator_label(resources) | _tpu_labels(template, resources)
+    if resources.get(GPU):
+        found |= _gpu_label(template.spec.node_selector)
+    for label, name in labels.VARIABLES.items():
+        if (variable := template.ray.variable(name)) and (value := _value(variable, template)):
+            found[label] = value
+    return tuple(sorted(found.items()))
+
+
+def _rays_name(device: str) -> str | None:
+    return next((name for name, known in DEVICES.items() if re.fullmatch(known, device)), None)
+
+
+def _tpu_labels(template: Template, resources: Mapping[str, float]) -> dict[str, str]:
+    selector = template.spec.node_selector
+    known, topology = TPU_GENERATIONS.get(selector.get(GKE_TPU, "")), selector.get(GKE_TOPOLOGY, "")
+    if not (resources.get("TPU") and known and re.fullmatch(r"\d{1,4}(x\d{1,4}){1,2}", topology)):
+        return {}
+    generation, cores_per_chip = known
+    cores = cores_per_chip * math.prod(map(int, topology.split("x")))
+    return {
+        labels.ACCELERATOR_TYPE: f"TPU-{generation.upper()}",
+        labels.TPU_POD_TYPE: f"{generation}-{cores}",
+        labels.TPU_TOPOLOGY: topology,
+        labels.TPU_WORKER_ID: "0",  # Ray reserves a slice by asking for its first host
+    }
+
+
+def _gpu_label(selector: Mapping[str, str]) -> dict[str, str]:
+    for key in GPU_MODEL_SELECTORS:
+        if model := GPU_MODEL.fullmatch(selector.get(key, "")):
+            return {labels.ACCELERATOR_TYPE: model[1].upper()}
+    return labels.accelerator_label(
+        guess_resources("aws", {"InstanceType": selector.get(INSTANCE_TYPE)})
+    )
+
+
+def _value(variable: Variable, template: Template) -> str:
+    """Its own, or that of the pod's label which it names. Kubernetes copies a node's zone there."""
+    reference = variable.value_from.get("fieldRef")
+    named = reference.get("fieldPath") if isinstance(reference, dict) else ""
+    if field := re.fullmatch(r"metadata\.labels\['(.+)'\]", str(named)):
+        return (template.spec.node_selector | template.metadata.labels).get(field[1], "")
+    return "" if "$(" in variable.value else variable.value
