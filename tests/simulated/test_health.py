@@ -42,3 +42,15 @@ def test_the_grace_period_starts_again_after_a_recovery():
         w.cloud.describe(machine, unready=unready)
     w.run(30)
     assert (ever_launched(w), w.status.problems) == ({"cpu4": 1}, {})
+
+
+def test_replacing_stops_while_the_replacements_are_never_ready_either():
+    w, _ = with_an_unready_worker()
+    w.cloud.on_create = lambda new: w.cloud.describe(new, unready=True, detail=CAUSE)
+    w.run(1200)
+    assert ever_launched(w) == {"cpu4": 2}
+    assert "has not helped" in w.status.problems["unready"]
+    for unready in (False, True):
+        w.cloud.describe(w.cloud.history[1], unready=unready)
+        w.run(30)
+    assert w.run_until(lambda: ever_launched(w) == {"cpu4": 3}, 400)

@@ -1,5 +1,7 @@
 """What the status of a pod says about its worker."""
 
+from dataclasses import replace
+
 import pytest
 
 from raytide.kube.names import seconds_of
@@ -54,3 +56,8 @@ def test_readiness_is_passed_on_and_never_stops_the_machine(status):
     seen = machine(pod({"type": "Ready", "status": status, "message": "its node is away"}))
     assert (seen.unready, seen.stopped) == (status != "True", False)
     assert ("its node is away" in seen.detail) == seen.unready
+
+
+def test_a_rayservices_worker_that_takes_no_traffic_is_not_unready():
+    idle = replace(pod({"type": "Ready", "status": "False"}), labels={"ray.io/serve": "true"})
+    assert not machine(idle).unready

@@ -20,6 +20,8 @@ DOUBT_S = 60.0
 # Long enough for a node autoscaler to bring a node.
 UNSCHEDULABLE_TIMEOUT_S = 300.0
 DEFAULT_SCHEDULER = "default-scheduler"
+# On a RayService's pods, where Ready says only whether Serve has a replica there to take traffic.
+SERVES = "ray.io/serve"
 
 
 class Snag(Enum):
@@ -90,7 +92,7 @@ def machine_of(pod: Pod, now: float, unschedulable_timeout_s: float) -> Machine:
         preempt_at=pod.deleted_at,  # an eviction is a notice
         sold_out=sold_out,
         queue=Queue.PROVIDER if pod.snag is Snag.QUEUED else None,
-        unready=bool(pod.unready),
+        unready=bool(pod.unready) and SERVES not in pod.labels,
     )
 
 
