@@ -2,11 +2,11 @@
 
 import logging
 import secrets
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 
+from raytide import clock as steady
 from raytide.control import reporting
 from raytide.control.calls import Call, Calls, Runner
 from raytide.control.observer import LIST, READ, Observer
@@ -26,10 +26,11 @@ from raytide.model.status import Mode, Status
 from raytide.model.tuning import Tuning
 from raytide.planning.problem import Planner
 from raytide.planning.solve import solve
-from raytide.store import Store
+from raytide.store import MAX_EVENTS, Store, StoreError
 
 MOVING = (Phase.LAUNCHING, Phase.STARTING, Phase.TERMINATING)
 MAX_ABANDONED_CALLS = 200
+RETRY_STORE_S = 1.0
 DECIDERS = {Mode.SCALING: decide, Mode.READ_ONLY: watch, Mode.DRY_RUN: advise}
 
 Log = logging.Logger | logging.LoggerAdapter[logging.Logger]
@@ -53,7 +54,7 @@ class Controller:
         store: Store,
         runner: Runner,
         resuming: bool,
-        clock: Callable[[], float] = time.time,
+        clock: Callable[[], float] = steady.now,
         planner: Planner = solve,
         seed: str = "",
         mode: Mode = Mode.SCALING,
@@ -77,6 +78,8 @@ class Controller:
         self._reported: RayReport | None = None
         self._writer = reporting.StatusWriter(config, mode)
         self._recorder = Recorder()
+        self._store_error = self._planner_error = ""
+        self._published: Status | None = None
         self._moving = self._cancelling = self._has_looked = False
         self.state = store.load()
         if resuming and self.state == State():
@@ -104,6 +107,7 @@ class Controller:
 
     def announce(self, kind: EventKind, message: str) -> None:
         self._events.append(Event(self._clock(), kind, message))
+        self._log.info("%s %s", kind, message)
         self._decided_at = None
 
     def flag(self, topic: str, problem: str) -> None:
@@ -114,8 +118,7 @@ class Controller:
     def begin_teardown(self) -> None:
         """Stored first, so that no later controller launches anything either."""
         self.state = replace(self.state, teardown=True)
-        self._store.commit(self.state, ())
-        self._store.sync()
+        self._commit(sync=True)
         self._decided_at = None
 
     def step(self) -> float:
@@ -167,33 +170,64 @@ class Controller:
             ),
             memory=self._memory,
             tuning=self._tuning,
+            store_error=self._store_error,
         )
         plan = DECIDERS[self._mode](snapshot, self._planner)
-        events = [*self._events, *plan.events]
-        self._store.commit(plan.state, events)
-        if plan.launches or plan.terminations or plan.drains or plan.cordons:
-            self._store.sync()
-        self.state, self._memory, self._events = plan.state, plan.memory, []
-        self._decided_at, self._next_pass_at = now, min(plan.due_at, now + self._tuning.tick_s)
-        # Such a machine is ended on the heels of a reading, to leave it least time to join.
+        self._log_news(plan)
+        # A cancelled worker is ended on the heels of a reading, to leave it least time to join.
+        # An earlier pass stored that decision, so the call does not wait for this pass's write.
+        at_once = [call for call in plan.terminations if _were_cancelled(call, snapshot.state)]
+        self._terminate(at_once)
         self._cancelling = any(_is_cancelled(view.claim) for view in plan.nodes)
+        self.state, self._memory = plan.state, plan.memory
+        self._events = [*self._events, *plan.events][-MAX_EVENTS:]
+        acts = plan.launches or plan.terminations or plan.drains or plan.cordons
+        self._commit(sync=bool(acts) or self._cancelling)
+        self._decided_at, self._next_pass_at = now, min(plan.due_at, now + self._tuning.tick_s)
+        if self._store_error or snapshot.store_error:
+            self._next_pass_at = min(self._next_pass_at, now + RETRY_STORE_S)
         self._moving = any(view.claim.phase in MOVING for view in plan.nodes)
         self.torn_down = plan.state.teardown and snapshot.knows_all_machines and not plan.nodes
+        self._terminate([call for call in plan.terminations if call not in at_once])
         self._act(plan, snapshot)
-        for event in events:
-            self._log.info("%s %s", event.kind, event.message)
         status = self._report(plan, snapshot)
         for listener in self._listeners:
             listener(Pass(snapshot, plan, status, ended, self._clock() - now))
 
+    def _commit(self, sync: bool) -> None:
+        """If the store fails, decisions go on from memory, so that budgets and teardowns hold."""
+        try:
+            self._store.commit(self.state, self._events)
+            self._events = []
+            if sync:
+                self._store.sync()
+        except StoreError as error:
+            if not self._store_error:
+                self._log.warning("nothing is launched until the store works again: %s", error)
+            self._store_error = str(error)
+        else:
+            self._store_error = ""
+
+    def _log_news(self, plan: Plan) -> None:
+        for event in plan.events:
+            self._log.info("%s %s", event.kind, event.message)
+        error = repr(plan.planner_error) if plan.planner_error else ""
+        if error and error != self._planner_error:
+            self._log.error("planning failed", exc_info=plan.planner_error)
+        self._planner_error = error
+
+    def _terminate(self, calls: Sequence[tuple[Claim, ...]]) -> None:
+        now, timeout_s = self._clock(), self._tuning.provider_call_timeout_s
+        for claims in calls:
+            end = partial(self._provider.terminate, [claim.machine_id for claim in claims])
+            self._calls.start(TERMINATE, tuple(c.id for c in claims), end, now, timeout_s)
+
     def _act(self, plan: Plan, snapshot: Snapshot) -> None:
-        start, tuning, now = self._calls.start, self._tuning, snapshot.now
-        for request in plan.launches:
+        start, tuning, now = self._calls.start, self._tuning, self._clock()
+        # A machine whose claim is not stored could be launched twice after a crash.
+        for request in () if self._store_error else plan.launches:
             work = partial(_launch, self._provider, request)
             start(LAUNCH, request, work, now, tuning.provider_call_timeout_s)
-        for claims in plan.terminations:
-            end = partial(self._provider.terminate, [claim.machine_id for claim in claims])
-            start(TERMINATE, tuple(c.id for c in claims), end, now, tuning.provider_call_timeout_s)
         if self._link and (ray := snapshot.fresh_ray):
             for claim in plan.drains:
                 drain = partial(self._link.drain, ray.head_id, claim.node_id, claim.reason.text)
@@ -210,25 +244,34 @@ class Controller:
             report = reporting.ray_report(plan, self._config, ray)
             if report != self._reported:
                 work = partial(self._link.report, report)
-                self._calls.start(
-                    REPORT, report, work, snapshot.now, self._tuning.ray_call_timeout_s
-                )
+                timeout_s = self._tuning.ray_call_timeout_s
+                self._calls.start(REPORT, report, work, self._clock(), timeout_s)
         problems = {topic: text for topic, text in self._problems.items() if text}
+        if self._store_error:
+            problems["store"] = f"Launches wait until the store works: {self._store_error}"
         ready = ray is not None and snapshot.fresh_listing is not None
         self._has_looked |= ready
         status = self._writer.status(plan, ray, ready, problems | self._observer.problems)
-        if status != self.status:
-            self._store.publish(status)
-            self.status = status
+        self.status = status
         ledger = plan.state.ledger.at(snapshot.now)
         totals = Totals(status.capacity, status.used, ledger.price_per_hour, ledger.cost)
-        if ray and (sample := self._recorder.sample(snapshot.now, ray, totals)):
-            self._store.record(sample)
+        try:
+            if status != self._published:
+                self._store.publish(status)
+                self._published = status
+            if ray and (sample := self._recorder.sample(snapshot.now, ray, totals)):
+                self._store.record(sample)
+        except StoreError:  # a sample may be lost, so the next one has to be whole
+            self._recorder, self._published = Recorder(), None
         return status
 
 
 def _is_cancelled(claim: Claim) -> bool:
     return not claim.node_id and not claim.released and claim.phase is Phase.TERMINATING
+
+
+def _were_cancelled(claims: tuple[Claim, ...], stored: State) -> bool:
+    return all(c.id in stored.claims and _is_cancelled(stored.claims[c.id]) for c in claims)
 
 
 def _launch(provider: Provider, request: LaunchRequest) -> dict[str, LaunchResult]:

@@ -18,7 +18,7 @@ def ray_report(plan: Plan, config: ClusterConfig, ray: RayState) -> RayReport:
     untyped = {node.id for node in ray.nodes if not node.node_type}
     workers = [
         t if t.max_workers <= config.max_workers else replace(t, max_workers=config.max_workers)
-        for t in config.worker_types.values()
+        for t in (plan.types or config.worker_types).values()
     ]
     return RayReport(
         head_id=ray.head_id,

@@ -8,22 +8,25 @@ from raytide.lifecycle.deadlines import enforce_deadlines
 from raytide.lifecycle.dispatch import close_batches, dispatch_launches, dispatch_terminations
 from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.health import follow_readiness
+from raytide.lifecycle.interruptions import count_interruptions
 from raytide.lifecycle.machines import evict, match_machines, notice_losses
 from raytide.lifecycle.nodes import follow_nodes, match_nodes
 from raytide.lifecycle.preemption import due_cordons, notice, take_notices
 from raytide.lifecycle.queues import explain_queueing, follow_queues
 from raytide.lifecycle.replicas import retire_broken_replicas
 from raytide.lifecycle.scaling import Scaling, scale
+from raytide.lifecycle.sizes import forget_edited_types, learn_sizes, observed_types
 from raytide.model.claims import ALIVE, Claim, Phase
 from raytide.model.ledger import Ledger
 from raytide.model.plan import NodeView, Plan
 from raytide.model.ray import NodeStatus
 from raytide.model.reasons import Reason, Why
-from raytide.model.snapshot import Memory, Snapshot
+from raytide.model.snapshot import Snapshot
 from raytide.planning.problem import Planner
 from raytide.planning.solve import solve
 
 RIVAL = "Another autoscaler is running on this head. Nothing is scaled until it stops."
+NOT_STORED_ADVICE = "Free some disk space, or see the problem in the status."
 TEARDOWN = Reason(Why.TEARDOWN, "the cluster is being torn down")
 BLIND = Reason(Why.BLIND, "left alone while scaling is paused")
 DRAINED_BY_ANOTHER = Reason(Why.PREEMPTED, "Ray is draining it; it leaves when its work ends")
@@ -34,17 +37,19 @@ def decide(snapshot: Snapshot, planner: Planner = solve) -> Plan:
     take_answers(draft)
     if ray and ray.rival and not draft.teardown:
         draft.problems["rival"] = RIVAL
-        return _plan(draft, Scaling(Memory()))
+        return _plan(draft, Scaling(snapshot.memory))
 
     sighted = ray is not None and snapshot.fresh_listing is not None
     _observe(draft)
     enforce_deadlines(draft, sighted)
     follow_prices(draft)
+    if snapshot.store_error:
+        draft.halt = Reason(Why.NOT_STORED, "no launch can be recorded", NOT_STORED_ADVICE)
     if not draft.teardown:
         watch_spending(draft)
     evict(draft)
     retire_broken_replicas(draft)
-    scaling = Scaling(Memory())
+    scaling = Scaling(snapshot.memory)
     if draft.teardown:
         for claim in draft.within(ALIVE):
             draft.retire(claim, TEARDOWN)
@@ -61,6 +66,7 @@ def decide(snapshot: Snapshot, planner: Planner = solve) -> Plan:
 
 def _observe(draft: Draft) -> None:
     ray, listing = draft.snapshot.fresh_ray, draft.snapshot.fresh_listing
+    forget_edited_types(draft)
     machines = match_machines(draft, listing) if listing else {}
     draft.names = {claim_id: machine.name for claim_id, machine in machines.items() if machine.name}
     if ray:
@@ -72,8 +78,11 @@ def _observe(draft: Draft) -> None:
     if ray:
         follow_nodes(draft, ray, machines)
         take_notices(draft, machines)
+        learn_sizes(draft)
+        count_interruptions(draft, ray)
         if ray.unreadable:
             draft.problems["unreadable"] = "Set aside as unreadable: " + "; ".join(ray.unreadable)
+    draft.types = observed_types(draft)
 
 
 def _plan(draft: Draft, scaling: Scaling) -> Plan:
@@ -83,6 +92,8 @@ def _plan(draft: Draft, scaling: Scaling) -> Plan:
         batches=draft.batches,
         backoffs=draft.backoffs,
         trials=draft.trials,
+        observed=draft.observed,
+        stalls=draft.stalls,
         notices=draft.notices,
         ledger=bill(draft),
         teardown=draft.teardown,
@@ -104,6 +115,8 @@ def _plan(draft: Draft, scaling: Scaling) -> Plan:
         nodes=tuple([_view(draft, claim) for claim in draft.within(ALIVE)]),
         problems=draft.problems,
         due_at=draft.due_at,
+        types=draft.types,
+        planner_error=scaling.planner_error,
     )
 
 

@@ -106,21 +106,32 @@ def _open_batch(draft: Draft, node_type: NodeType, claims: list[Claim]) -> Batch
 def dispatch_terminations(draft: Draft, sighted: bool) -> list[tuple[Claim, ...]]:
     in_flight = draft.snapshot.in_flight.terminations
     busy = {claim_id for call in in_flight for claim_id in call}
-    # A machine that had not joined may have done so since, so Ray is read once more first.
-    read_at = draft.snapshot.reading.began_at if sighted and draft.snapshot.reading else 0.0
     due = [
         claim
         for claim in draft.within({Phase.TERMINATING})
         if claim.machine_id and claim.id not in busy
         # Before the first order the wait is for Ray to return, which is of no use to a teardown.
         if (draft.teardown and not claim.attempts) or draft.reached(claim.retry_at)
-        if claim.node_id or draft.teardown or read_at > claim.since
+        if claim.node_id or draft.teardown or (sighted and _has_not_joined(draft, claim))
     ]
     # After a failure each machine gets a call of its own, so that one cannot hold up the rest.
-    first, size = [c for c in due if not c.error], draft.tuning.max_terminate_batch
-    calls = [first[start : start + size] for start in range(0, len(first), size)]
+    calls, size = [], draft.tuning.max_terminate_batch
+    for has_joined in (False, True):  # cancelled workers cannot wait for a write, as these do
+        first = [c for c in due if not c.error and bool(c.node_id) == has_joined]
+        calls += [first[start : start + size] for start in range(0, len(first), size)]
     calls += [[c] for c in sorted(due, key=lambda c: c.retry_at) if c.error]
     return [
         tuple(draft.update(claim, attempts=claim.attempts + 1) for claim in call)
         for call in calls[: max(0, draft.tuning.max_terminate_calls - len(in_flight))]
     ]
+
+
+def _has_not_joined(draft: Draft, claim: Claim) -> bool:
+    """A cancelled worker gets no drain, so Ray is read once more just before it is ended."""
+    reading, tuning = draft.snapshot.reading, draft.tuning
+    if reading is None or reading.began_at <= claim.since:
+        return False
+    # A head that is always slower than that must not keep the machine for ever.
+    is_overdue = draft.now - claim.since > tuning.max_backoff_s
+    draft.look_again()
+    return is_overdue or draft.now - reading.began_at <= tuning.cancel_max_age_s

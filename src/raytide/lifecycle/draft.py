@@ -1,12 +1,14 @@
 """The working copy of the state during one decision. Every claim changes phase through it."""
 
 import math
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 from hashlib import blake2b
 from typing import Any
 
 from raytide.model.claims import TRANSITIONS, Backoff, Claim, Phase
+from raytide.model.config import NodeType
+from raytide.model.observed import ObservedType
 from raytide.model.plan import Event, EventKind
 from raytide.model.ray import RayNode
 from raytide.model.reasons import Reason, Why
@@ -14,7 +16,13 @@ from raytide.model.snapshot import Snapshot
 from raytide.model.text import duration, plural
 
 # Capacity takes a while to return, whereas a failed start is often a one-off.
-FIRST_BACKOFF_S = {Why.SOLD_OUT: 30.0, Why.REJECTED: 15.0, Why.START_FAILED: 5.0}
+FIRST_BACKOFF_S = {
+    Why.SOLD_OUT: 30.0,
+    Why.REJECTED: 15.0,
+    Why.START_FAILED: 5.0,
+    Why.NO_PROGRESS: 900.0,
+}
+BILLED_FAILURES = (Why.START_FAILED, Why.NO_PROGRESS)
 REFUSAL_STANDS_S = 3600.0
 SOON_S = 1.0
 
@@ -29,6 +37,11 @@ class Draft:
         self.batches = dict(snapshot.state.batches)
         self.backoffs = dict(snapshot.state.backoffs)
         self.trials = dict(snapshot.state.trials)
+        self.observed = dict(snapshot.state.observed)
+        self.stalls = dict(snapshot.state.stalls)
+        # What plans count on. Launches are made from the config's own types.
+        self.types: Mapping[str, NodeType] = snapshot.config.worker_types
+        self.moves: list[tuple[Claim, Claim]] = []  # each change of phase: before and after
         self.notices = dict(snapshot.state.notices)
         self.teardown = snapshot.state.teardown
         self.teardown_reason = snapshot.state.teardown_reason
@@ -69,6 +82,12 @@ class Draft:
     def has_drifted(self, claim: Claim) -> bool:
         return self.config.has_edited(claim.node_type, claim.fingerprint)
 
+    def observed_of(self, name: str) -> ObservedType:
+        return self.observed.get(name) or ObservedType(self.config.worker_types[name].fingerprint)
+
+    def observe(self, name: str, **changes: Any) -> None:
+        self.observed[name] = replace(self.observed_of(name), **changes)
+
     def with_holdup(self, claim: Claim, text: str) -> str:
         """Add the provider's own words on what is wrong with the claim's machine, if it has any."""
         holdup = self.holdups.get(claim.id)
@@ -87,10 +106,12 @@ class Draft:
         return claim
 
     def move(self, claim: Claim, phase: Phase, **changes: Any) -> Claim:
-        before = self.claims[claim.id].phase
-        if phase not in TRANSITIONS[before]:
-            raise AssertionError(f"{claim.id} cannot go from {before} to {phase}")
-        return self.update(claim, phase=phase, since=self.now, **changes)
+        before = self.claims[claim.id]
+        if phase not in TRANSITIONS[before.phase]:
+            raise AssertionError(f"{claim.id} cannot go from {before.phase} to {phase}")
+        after = self.update(claim, phase=phase, since=self.now, **changes)
+        self.moves.append((before, after))
+        return after
 
     def retire(self, claim: Claim, reason: Reason) -> None:
         """Give the claim up. It ends at once only if no machine can exist for it."""
@@ -111,7 +132,8 @@ class Draft:
             return
         streak = old.streak + 1 if old else 1
         delay = FIRST_BACKOFF_S[reason.code] * 2 ** min(streak - 1, 10)
-        delay = min(delay, self.tuning.max_backoff_s)
+        is_billed, tuning = reason.code in BILLED_FAILURES, self.tuning
+        delay = min(delay, tuning.max_billed_backoff_s if is_billed else tuning.max_backoff_s)
         self.backoffs[claim.node_type] = Backoff(
             reason,
             streak,
@@ -119,6 +141,7 @@ class Draft:
             first_at=old.first_at if old else self.now,
             last_at=self.now,
             until=self.now + delay,
+            fingerprint=claim.fingerprint,
         )
         self.tell(EventKind.FAILURE, claim, f"{reason.text}; next try in {duration(delay)}")
 

@@ -79,7 +79,7 @@ class Drift:
             return False
         if backoff and not draft.reached(backoff.until):
             return False
-        room = min(problem.room, *(o.room for o in problem.offers if o.node_type is node_type))
+        room = min(problem.room, *(o.room for o in problem.offers if o.node_type.name == name))
         lacks = node_type.price_per_hour * node_type.hosts - problem.price_room
         fits = room >= node_type.hosts and lacks <= 0
         over_quota = backoff is not None and backoff.reason.shared_limit is SharedLimit.QUOTA

@@ -11,7 +11,7 @@ WITH_WORK = (NodeStatus.BUSY, NodeStatus.DRAINING)
 
 
 def watch_idleness(draft: Draft, ray: RayState, memory: Memory) -> Memory:
-    """The clock is only in memory: time that we did not see is never taken for idle."""
+    """The clock runs on while Ray cannot be read, since any use shows in the next reading."""
     timeout_s = draft.config.policy.idle_cluster_timeout_s
     # A floor is no sign of use, since it outlives the driver that asked for it.
     if (
@@ -24,8 +24,8 @@ def watch_idleness(draft: Draft, ray: RayState, memory: Memory) -> Memory:
         or any(node.status in WITH_WORK for node in ray.nodes)
     ):
         return replace(memory, unused_since=None)
-    since = memory.unused_since
-    if since is None or ray.drivers.ever != memory.drivers_ever:
+    since, drivers_ever = memory.unused_since, (ray.head_id, ray.drivers.ever)
+    if since is None or drivers_ever != memory.drivers_ever:
         since = draft.now
     if draft.reached(since + timeout_s):
         draft.shut_down(f"it had no driver and no work for {duration(timeout_s)}")
@@ -34,4 +34,4 @@ def watch_idleness(draft: Draft, ray: RayState, memory: Memory) -> Memory:
             f"No driver and no work for {duration(draft.now - since)}. "
             f"The cluster shuts itself down in {duration(since + timeout_s - draft.now)}."
         )
-    return replace(memory, unused_since=since, drivers_ever=ray.drivers.ever)
+    return replace(memory, unused_since=since, drivers_ever=drivers_ever)

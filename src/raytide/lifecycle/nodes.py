@@ -91,6 +91,8 @@ def _join(draft: Draft, claim: Claim, node: RayNode) -> None:
         return
     draft.tell(EventKind.JOIN, claim, f"joined after {duration(draft.now - claim.created_at)}")
     backoff = draft.backoffs.get(claim.node_type)
+    if backoff is None or backoff.reason.code is Why.NO_PROGRESS:  # those workers joined too
+        return
     # A node that was launched before a refusal does not show that the refusal is over.
-    if backoff and (backoff.reason.code is Why.START_FAILED or claim.created_at > backoff.last_at):
+    if backoff.reason.code is Why.START_FAILED or claim.created_at > backoff.last_at:
         del draft.backoffs[claim.node_type]

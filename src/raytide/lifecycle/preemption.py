@@ -57,7 +57,7 @@ def work_to_rehouse(draft: Draft) -> Iterator[Demand]:
             continue
         if (node_type := draft.config.worker_types.get(claim.node_type)) is None:
             continue
-        declared = dict(node_type.amounts).keys() - {"object_store_memory"}
+        declared = dict(draft.types[node_type.name].amounts).keys() - {"object_store_memory"}
         used = {name: amount for name, amount in node.used if name in declared}
         # Ray does not say which labels the work asked for, so a node with the same is safest.
         alike = tuple(Constraint(key, (value,)) for key, value in node_type.labels)
@@ -71,7 +71,7 @@ def _launchable(draft: Draft) -> list[dict[str, int]]:
     failing = {name for name, backoff in draft.backoffs.items() if backoff.until > draft.now}
     return [
         dict(node_type.amounts)
-        for name, node_type in draft.config.worker_types.items()
+        for name, node_type in draft.types.items()
         if existing[name] < node_type.max_workers and name not in failing
     ]
 

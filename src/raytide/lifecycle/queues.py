@@ -7,11 +7,9 @@ from dataclasses import replace
 from raytide.lifecycle.draft import Draft
 from raytide.model.claims import ALIVE, Claim, Phase
 from raytide.model.config import NodeType
-from raytide.model.demand import Shape, selects
 from raytide.model.plan import Waiting
 from raytide.model.provider import Machine, Queue
 from raytide.model.reasons import Reason, Why
-from raytide.model.resources import amount_of
 from raytide.model.text import duration, plural
 
 QUEUE_ADVICE = "See what holds the provider's queue up, or add another type that fits."
@@ -40,7 +38,7 @@ def limit_queueing(draft: Draft) -> None:
     if not (queued := in_providers_queue(draft)):
         return
     tuning, existing = draft.tuning, Counter(claim.node_type for claim in draft.within(ALIVE))
-    with_room = [t for t in draft.config.worker_types.values() if _has_room(draft, t, existing)]
+    with_room = [t for t in draft.types.values() if _has_room(draft, t, existing)]
     for claim in queued:
         patience_s = max(tuning.queue_timeout_s, tuning.start_timeout_s)
         if any(t.name != claim.node_type and _could_serve(t, claim) for t in with_room):
@@ -62,13 +60,7 @@ def _has_room(draft: Draft, node_type: NodeType, existing: Counter[str]) -> bool
 
 
 def _could_serve(node_type: NodeType, claim: Claim) -> bool:
-    return any(_fits(share.demand.shape, node_type) for share in claim.shares)
-
-
-def _fits(shape: Shape, node_type: NodeType) -> bool:
-    labels = dict(node_type.ray_labels)
-    is_large_enough = all(amount_of(node_type.amounts, name) >= n for name, n in shape.resources)
-    return is_large_enough and any(selects(selector, labels) for selector in shape.selectors)
+    return any(node_type.fits(share.demand.shape) for share in claim.shares)
 
 
 def explain_queueing(draft: Draft, waiting: tuple[Waiting, ...]) -> tuple[Waiting, ...]:

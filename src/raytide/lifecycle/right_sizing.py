@@ -5,17 +5,18 @@ does one worker leave first.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from raytide.lifecycle.draft import Draft
+from raytide.lifecycle.draft import BILLED_FAILURES, Draft
 from raytide.lifecycle.drift import disruptions_allowed
+from raytide.lifecycle.progress import Uses
 from raytide.lifecycle.replicas import Unit
 from raytide.lifecycle.scale_down import ScaleDown
 from raytide.lifecycle.scale_up import MIN_SAVING, open_claims
 from raytide.lifecycle.situation import Situation, serving
 from raytide.model.claims import JOINED, PENDING, Phase, hourly_price
-from raytide.model.demand import Purpose, Share
+from raytide.model.demand import Purpose
 from raytide.model.ray import NodeStatus
 from raytide.model.reasons import SERVED, Reason, Why
 from raytide.model.text import money, plural
@@ -26,8 +27,6 @@ RETRY_BLIND_AFTER_S = 6 * 3600.0
 STANDING_PURPOSES = (Purpose.FLOOR, Purpose.SPARE)
 AWAITING = Reason(Why.RIGHT_SIZING, "kept until a cheaper worker has taken its place")
 REPLACED = Reason(Why.RIGHT_SIZING, "cheaper workers take its place")
-
-Uses = Mapping[str, tuple[Share, ...]]  # by claim: what the plan counts on it for
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,7 +143,7 @@ class RightSizing:
         for offer in problem.offers:
             name, backoff = offer.node_type.name, draft.backoffs.get(offer.node_type.name)
             # A probe of a sold-out type is free. One of a type that fails to start is billed.
-            room = 0 if backoff and backoff.reason.code is Why.START_FAILED else offer.room
+            room = 0 if backoff and backoff.reason.code in BILLED_FAILURES else offer.room
             shortfall = max(0, offer.node_type.min_workers - left[name])
             offers.append(replace(offer, room=room + freed[name], shortfall=shortfall))
         return replace(

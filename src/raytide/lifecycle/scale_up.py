@@ -65,7 +65,7 @@ def _preferred(draft: Draft, bought: NodeType, shares: tuple[Share, ...]) -> str
             * other.price_per_hour
         )
 
-    failing = [t for t in draft.config.worker_types.values() if t.name in draft.backoffs]
+    failing = [t for t in draft.types.values() if t.name in draft.backoffs]
     options = [(price_on(t), t.name) for t in failing if shares and t.hosts == bought.hosts]
     price, name = min(options, default=(math.inf, ""))
     return name if price < bought.price_per_hour * (1 - MIN_SAVING) else ""

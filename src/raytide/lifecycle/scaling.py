@@ -9,13 +9,16 @@ from raytide.lifecycle.drift import Drift
 from raytide.lifecycle.fragments import remember_doubts, without_fragments
 from raytide.lifecycle.health import replace_unready
 from raytide.lifecycle.idle_cluster import watch_idleness
-from raytide.lifecycle.right_sizing import RightSizing, Uses
+from raytide.lifecycle.progress import Uses, watch_progress, without_stalled
+from raytide.lifecycle.right_sizing import RightSizing
 from raytide.lifecycle.rounds import TwoRounds
 from raytide.lifecycle.scale_down import ScaleDown
 from raytide.lifecycle.scale_up import open_claims, reason_for
 from raytide.lifecycle.settling import hopeful_free, remember_free
 from raytide.lifecycle.situation import Situation, situation
+from raytide.lifecycle.sizes import explain_sizes, one_on_each_guess
 from raytide.lifecycle.stand_ins import release_stand_ins
+from raytide.lifecycle.supply import shapes_wanted
 from raytide.model.claims import Claim
 from raytide.model.plan import Waiting
 from raytide.model.ray import RayState
@@ -25,6 +28,7 @@ from raytide.planning.problem import Planner, Problem, Solution
 
 # While a refused type is tried again, its demand looks served. The spare waits for the answer.
 SPARE_AGAIN_AFTER_S = 30.0
+UNPLANNED = Reason(Why.BLIND, "work that waits could use it, and planning has failed")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,11 +36,13 @@ class Scaling:
     memory: Memory
     waiting: tuple[Waiting, ...] = ()
     drains: tuple[Claim, ...] = ()
+    planner_error: Exception | None = None
 
 
-def scale(draft: Draft, ray: RayState, planner: Planner, may_remove: bool) -> Scaling:
-    memory = remember_doubts(draft, ray, remember_free(draft, ray, draft.snapshot.memory))
-    memory = watch_idleness(draft, ray, memory)
+def scale(draft: Draft, seen: RayState, planner: Planner, may_remove: bool) -> Scaling:
+    memory = remember_doubts(draft, seen, remember_free(draft, seen, draft.snapshot.memory))
+    memory = watch_idleness(draft, seen, memory)
+    ray, stalled = without_stalled(draft, seen)
     right_sizing.drop_failed_swaps(draft)
     down, rounds = ScaleDown(draft), TwoRounds(draft, ray, memory.rounds)
     if may_remove:
@@ -51,15 +57,19 @@ def scale(draft: Draft, ray: RayState, planner: Planner, may_remove: bool) -> Sc
         purchases = solution.purchases
         if purchases:
             sure = _worth_buying_for(draft, ray, present.problem, solution, memory)
-            purchases = rounds.purchases(sure, planner)
+            wanted = rounds.purchases(sure, planner)
+            purchases = tuple(one_on_each_guess(draft, wanted, present.hoped))
         uses, buying = _uses(present, solution), bool(solution.purchases)
         idle = right_sizing.candidates(draft, down, uses) if may_remove else []
         if idle and not buying and draft.reached(memory.right_size_at):
             memory = replace(memory, right_size_at=draft.now + right_sizing.LOOK_EVERY_S)
             buying = RightSizing(draft, present, solution, uses, planner).start(idle, down)
     except Exception as error:  # noqa: BLE001 - a fault in planning must not stop the clean-up
-        draft.problems["planner"] = f"Planning failed, so scaling is paused: {error!r}"
-        return Scaling(memory, drains=tuple(down.drains))
+        draft.problems["planner"] = f"Planning failed, so nothing is launched: {error!r}"
+        if may_remove:
+            down.release_unneeded(dict(_possibly_needed(draft, ray, present)), spare_yields=False)
+        memory = replace(memory, unneeded_since=down.unneeded_since)
+        return Scaling(memory, drains=tuple(down.drains), planner_error=error)
 
     if solution.fallback:
         draft.problems["planner"] = f"A simpler plan is in use, after {solution.fallback}."
@@ -76,13 +86,25 @@ def scale(draft: Draft, ray: RayState, planner: Planner, may_remove: bool) -> Sc
     rounds.opened(open_claims(draft, purchases))
     placing = tuple(w.demand.shape for w in solution.waiting if w.reason.code is Why.BEING_PLACED)
     memory = replace(
-        memory,
+        watch_progress(draft, seen, uses, solution.waiting, memory),
         unneeded_since=down.unneeded_since,
         being_placed=placing,
         rounds=rounds.memory,
         crowded=solution.crowded,
     )
-    return Scaling(memory, tuple(map(rounds.explained, solution.waiting)), tuple(down.drains))
+    waiting = (explain_sizes(draft, rounds.explained(one)) for one in solution.waiting)
+    return Scaling(memory, (*waiting, *stalled), tuple(down.drains))
+
+
+def _possibly_needed(
+    draft: Draft, ray: RayState, present: Situation
+) -> Iterator[tuple[str, Reason]]:
+    """With no plan to go by, a worker stays if any request that waits could use it."""
+    shapes, types = shapes_wanted(ray, present.problem.headroom), {**draft.types, **present.hoped}
+    useful = {name for name, node_type in types.items() if any(map(node_type.fits, shapes))}
+    for claim in draft.claims.values():
+        if claim.node_type in useful:
+            yield claim.id, UNPLANNED
 
 
 def _worth_buying_for(

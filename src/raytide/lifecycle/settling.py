@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from raytide.lifecycle.draft import Draft
-from raytide.model.ray import RayState
+from raytide.model.ray import NodeStatus, RayState
 from raytide.model.resources import Amounts
 from raytide.model.snapshot import Memory
 
@@ -20,13 +20,32 @@ def remember_free(draft: Draft, ray: RayState, memory: Memory) -> Memory:
         if (kept := tuple(drop for drop in drops if drop[0] > draft.now))
     }
     arrivals = {c.node_id for c in draft.claims.values() if c.joined_at == draft.now}
+    finishing = set()
     for node in ray.nodes:
         before = memory.free.get(node.id, node.total if node.id in arrivals else node.free)
-        if before != node.free and _largest(before, node.free) != node.free:
+        if before == node.free:
+            continue
+        most = _largest(before, node.free)
+        if most != before:
+            finishing.add(node.id)
+        if most != node.free:
             drop = (draft.now + draft.tuning.settle_s, before)
             recently_free[node.id] = (*recently_free.get(node.id, ()), drop)
     free = {node.id: node.free for node in ray.nodes}
-    return replace(memory, free=free, recently_free=recently_free)
+    waiting_count = sum(demand.count for demand in ray.demands)
+    if waiting_count < memory.waiting_count and not recently_free:
+        # Under a backlog a node takes new work as the old finishes, so only the queue shows it.
+        finishing |= {node.id for node in ray.nodes if node.status is NodeStatus.BUSY}
+    productive = memory.productive
+    if not finishing <= productive:
+        productive = frozenset(free.keys() & (productive | finishing))
+    return replace(
+        memory,
+        free=free,
+        recently_free=recently_free,
+        productive=productive,
+        waiting_count=waiting_count,
+    )
 
 
 def hopeful_free(memory: Memory) -> Mapping[str, Amounts]:

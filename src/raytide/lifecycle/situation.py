@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from raytide.lifecycle.budget import price_room
-from raytide.lifecycle.draft import Draft
+from raytide.lifecycle.draft import BILLED_FAILURES, Draft
 from raytide.lifecycle.headroom import headroom
-from raytide.lifecycle.supply import classes_of
+from raytide.lifecycle.interruptions import price_factor
+from raytide.lifecycle.sizes import hoped_types
+from raytide.lifecycle.supply import classes_of, shapes_wanted
 from raytide.model.claims import ALIVE, LEAVING, PENDING, Claim, Phase, hourly_price
 from raytide.model.config import NodeType
 from raytide.model.ray import NodeStatus, RayState
-from raytide.model.reasons import Why
 from raytide.model.resources import Amounts
 from raytide.model.text import plural
 from raytide.planning.problem import Offer, Problem
@@ -21,6 +22,7 @@ from raytide.planning.problem import Offer, Problem
 class Situation:
     problem: Problem
     members: list[list[Claim]]  # our claims in each supply, the first to use first
+    hoped: Mapping[str, NodeType]  # the types that are planned with more than is known of them
 
 
 def serving(draft: Draft) -> list[Claim]:
@@ -40,8 +42,10 @@ def serving(draft: Draft) -> list[Claim]:
 def situation(draft: Draft, ray: RayState, free: Mapping[str, Amounts]) -> Situation:
     """`free` overrides what Ray reports as free, by node id."""
     claims, extra = serving(draft), headroom(draft, ray)
-    wanted = ray.demands or ray.groups or ray.floor or extra
-    classes = classes_of(draft, ray, extra, claims, free) if wanted else []
+    shapes = shapes_wanted(ray, extra)
+    hoped = hoped_types(draft, {name for shape in shapes for name, _ in shape.resources})
+    types = {**draft.types, **hoped}
+    classes = classes_of(draft, ray, types, shapes, claims, free) if shapes else []
     leaving = draft.within(LEAVING)
     # Machines that are leaving still count toward the limits: they exist and are paid for.
     existing = Counter(claim.node_type for claim in draft.within(ALIVE))
@@ -50,7 +54,7 @@ def situation(draft: Draft, ray: RayState, free: Mapping[str, Amounts]) -> Situa
     problem = Problem(
         offers=tuple(
             _offer(draft, ray, node_type, existing[name], useful[name], pending[name])
-            for name, node_type in draft.config.worker_types.items()
+            for name, node_type in types.items()
         ),
         room=max(0, draft.config.max_workers - existing.total()),
         max_workers=draft.config.max_workers,
@@ -66,7 +70,7 @@ def situation(draft: Draft, ray: RayState, free: Mapping[str, Amounts]) -> Situa
         gpu_nodes=draft.config.policy.gpu_nodes_for_cpu_work,
         limit_keys=draft.config.limit_keys,
     )
-    return Situation(problem, [members for _, members in classes])
+    return Situation(problem, [members for _, members in classes], hoped)
 
 
 def _offer(
@@ -81,11 +85,14 @@ def _offer(
         reason = replace(cause, text=f"{node_type.name}: {cause.text}{tries}")
         if not draft.reached(backoff.until):
             room, held_back = 0, reason
-        elif cause.code is Why.START_FAILED:
+        elif cause.code in BILLED_FAILURES:
             # A failed start is slow and is billed, so the type has to prove itself again on the
             # least that is of any use: one replica, or one whole group.
             groups = [sum(bundle.count for bundle in g.layouts[0].bundles) for g in ray.groups]
             trial = -(-max(groups, default=1) // node_type.hosts) * node_type.hosts
             room, held_back = min(room, max(0, trial - pending)), reason
             doubted = not draft.reached(backoff.last_at + draft.tuning.max_backoff_s)
-    return Offer(node_type, room, max(0, node_type.min_workers - useful), held_back, doubted)
+    shortfall = max(0, node_type.min_workers - useful)
+    return Offer(
+        node_type, room, shortfall, held_back, doubted, price_factor(draft, node_type.name)
+    )

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from raytide.lifecycle.draft import Draft
 from raytide.model.claims import Claim, Phase
-from raytide.model.demand import Demand, Purpose, Share
+from raytide.model.config import NodeType
+from raytide.model.demand import Demand, Purpose, Shape, Share
 from raytide.model.ray import NodeStatus, RayNode, RayState
 from raytide.model.resources import Amounts, Labels, is_accelerated
 from raytide.planning.problem import Supply
@@ -20,12 +21,13 @@ Look = tuple[Amounts, Amounts, Labels, tuple[str, ...], bool, bool, tuple[Share,
 def classes_of(
     draft: Draft,
     ray: RayState,
-    headroom: tuple[Share, ...],
+    types: Mapping[str, NodeType],
+    shapes: list[Shape],
     claims: list[Claim],
     free: Mapping[str, Amounts],
 ) -> list[tuple[Supply, list[Claim]]]:
     """Each with our claims in it, in the order in which to count on them."""
-    lens, types = _Lens(ray, headroom), draft.config.worker_types
+    lens = _Lens(ray, shapes)
     counts = Counter(claim.node_type for claim in claims)
     at_minimum = {name for name, kind in types.items() if counts[name] <= kind.min_workers}
     classes: dict[tuple[int, Look], list[Claim | None]] = {}
@@ -70,8 +72,7 @@ def classes_of(
 class _Lens:
     """Shows of a node only what some request asks about, so that more nodes look alike."""
 
-    def __init__(self, ray: RayState, headroom: tuple[Share, ...]) -> None:
-        shapes = [demand.shape for demand in (*_all_demand(ray), *(s.demand for s in headroom))]
+    def __init__(self, ray: RayState, shapes: list[Shape]) -> None:
         self._names = {name for shape in shapes for name, _ in shape.resources}
         self._keys = {c.key for shape in shapes for selector in shape.selectors for c in selector}
         self._keys |= {layout.domain_label for group in ray.groups for layout in group.layouts}
@@ -97,6 +98,10 @@ def _candidates(
             yield None, node
     for claim in claims:
         yield claim, draft.nodes.get(claim.id)
+
+
+def shapes_wanted(ray: RayState, headroom: tuple[Share, ...]) -> list[Shape]:
+    return [demand.shape for demand in (*_all_demand(ray), *(s.demand for s in headroom))]
 
 
 def _all_demand(ray: RayState) -> Iterator[Demand]:

@@ -90,7 +90,7 @@ def _consider(snapshot: Snapshot, planner: Planner) -> tuple[Plan, Plan]:
     if ray := snapshot.fresh_ray:
         _mirror(draft, ray)
     follow_prices(draft)
-    state = State(claims=draft.claims, ledger=bill(draft))
+    state = State(claims=draft.claims, observed=draft.observed, ledger=bill(draft))
     ours = {tags.TAG_KIND: "worker", tags.TAG_UID: snapshot.uid}
     in_charge = replace(
         snapshot,
@@ -101,8 +101,9 @@ def _consider(snapshot: Snapshot, planner: Planner) -> tuple[Plan, Plan]:
     )
     wish = decide(in_charge, planner)
     nodes = [_as_it_is(draft, view) for view in wish.nodes if view.claim.id in draft.claims]
+    state = replace(state, observed=wish.state.observed)
     seen = Plan(state, wish.memory, (), (), (), (), tuple(draft.events()), (), (), {}, wish.due_at)
-    return replace(seen, nodes=tuple(nodes)), wish
+    return replace(seen, nodes=tuple(nodes), planner_error=wish.planner_error), wish
 
 
 def _mirror(draft: Draft, ray: RayState) -> None:

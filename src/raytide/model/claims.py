@@ -94,6 +94,7 @@ class Backoff:
     first_at: float
     last_at: float
     until: float
+    fingerprint: str = ""  # of the type that failed; an edit gives it a fresh start
 
 
 @dataclass(frozen=True, slots=True)

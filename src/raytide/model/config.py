@@ -1,14 +1,16 @@
 """The one description of a cluster, whatever file it came from."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
 
+from raytide.model.demand import Shape, Share, selects
 from raytide.model.limits import LimitKeys
 from raytide.model.policy import Policy
 from raytide.model.recipe import Remote
-from raytide.model.resources import Amounts, Labels, quantities
+from raytide.model.resources import IMPLICIT_PREFIX, Amounts, Labels, quantities
 
 NODE_GROUP_LABEL = "ray.io/node-group"
 SSH_PROVIDERS = ("local", "aws", "gcp", "azure", "aliyun", "vsphere", "external")
@@ -40,6 +42,26 @@ class NodeType:
     def ray_labels(self) -> Labels:
         """The labels that a node will have once it joins; Ray adds the type's name."""
         return tuple(sorted(({NODE_GROUP_LABEL: self.name} | dict(self.labels)).items()))
+
+    def fits(self, shape: Shape) -> bool:
+        """Whether an empty worker has room for one such request, and the labels that it selects."""
+        labels = dict(self.ray_labels)
+        return self._has(shape.resources) and any(selects(s, labels) for s in shape.selectors)
+
+    def holds(self, shares: Iterable[Share]) -> bool:
+        """Whether an empty worker has room for all of these together."""
+        total = Counter[str]()
+        for share in shares:
+            if not self.fits(share.demand.shape):
+                return False
+            total.update({name: n * share.demand.count for name, n in share.demand.shape.resources})
+        return self._has(total.items())
+
+    def _has(self, amounts: Iterable[tuple[str, int]]) -> bool:
+        size = dict(self.amounts)
+        return all(
+            size.get(name, 0) >= n or name.startswith(IMPLICIT_PREFIX) for name, n in amounts
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,11 +1,12 @@
 """What one decision comes to. Status, events and dry runs all print this."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
 from raytide.model.claims import Claim
+from raytide.model.config import NodeType
 from raytide.model.demand import Demand, Purpose
 from raytide.model.provider import LaunchRequest
 from raytide.model.reasons import Reason
@@ -64,3 +65,5 @@ class Plan:
     nodes: tuple[NodeView, ...]
     problems: Mapping[str, str]  # by topic
     due_at: float  # when time alone would next change the decision
+    types: Mapping[str, NodeType] = field(default_factory=dict)  # as their workers really are
+    planner_error: Exception | None = field(default=None, compare=False)  # for the log

@@ -13,12 +13,15 @@ class Why(StrEnum):
     NODES_BUSY = "nodes_busy"
     GPU_RESERVED = "gpu_reserved"
     NO_TYPE_FITS = "no_type_fits"
+    SMALLER_THAN_DECLARED = "smaller_than_declared"
+    NOT_STORED = "not_stored"
     NOT_SCALED = "not_scaled"  # also why a node stays
 
     # A type is set aside, and so requests wait and claims end.
     SOLD_OUT = "sold_out"
     REJECTED = "rejected"
     START_FAILED = "start_failed"
+    NO_PROGRESS = "no_progress"  # also why a request is set aside
 
     # A node is launched or kept.
     DEMAND = "demand"

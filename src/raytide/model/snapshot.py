@@ -7,6 +7,7 @@ from raytide.model.claims import Backoff, Batch, Claim, Trial
 from raytide.model.config import ClusterConfig
 from raytide.model.demand import Shape
 from raytide.model.ledger import Ledger
+from raytide.model.observed import ObservedType, Stall
 from raytide.model.provider import LaunchResult, Machine
 from raytide.model.ray import RayState
 from raytide.model.resources import Amounts
@@ -21,6 +22,8 @@ class State:
     batches: Mapping[str, Batch] = field(default_factory=dict)
     backoffs: Mapping[str, Backoff] = field(default_factory=dict)
     trials: Mapping[str, Trial] = field(default_factory=dict)  # by type
+    observed: Mapping[str, ObservedType] = field(default_factory=dict)  # by type
+    stalls: Mapping[str, Stall] = field(default_factory=dict)  # by request
     ledger: Ledger = field(default_factory=Ledger)
     notices: Mapping[str, float] = field(default_factory=dict)  # by warning: the cap it was for
     teardown: bool = False
@@ -58,6 +61,11 @@ class Memory:
     # By Ray node: what was free at the last reading, and before each recent drop (and until when).
     free: Mapping[str, Amounts] = field(default_factory=dict)
     recently_free: Mapping[str, tuple[tuple[float, Amounts], ...]] = field(default_factory=dict)
+    productive: frozenset[str] = frozenset()  # the Ray nodes on which work was seen to finish
+    waiting_count: int = 0  # of tasks and actors, at the last reading
+    # By worker and request: since when the plan has counted on that idle worker for the request.
+    offered_since: Mapping[str, float] = field(default_factory=dict)
+    unproven: frozenset[str] = frozenset()  # workers that have just joined, and have no work yet
     being_placed: tuple[Shape, ...] = ()  # what the last plan left to Ray
     gpu_doubts: Mapping[str, GpuDoubt] = field(default_factory=dict)  # by Ray node
     unneeded_since: Mapping[str, float] = field(default_factory=dict)
@@ -66,7 +74,7 @@ class Memory:
     spare_again_at: float = 0.0
     right_size_at: float = 0.0
     unused_since: float | None = None  # of the whole cluster
-    drivers_ever: int = 0
+    drivers_ever: tuple[str, int] = ("", 0)  # a head's id, and the drivers that it has had
     advice: frozenset[str] = frozenset()  # what a dry run has said, and still would
 
 
@@ -111,6 +119,7 @@ class Snapshot:
     in_flight: InFlight = field(default_factory=InFlight)
     memory: Memory = field(default_factory=Memory)
     tuning: Tuning = field(default_factory=Tuning)
+    store_error: str = ""  # why the last commit failed
 
     @property
     def fresh_ray(self) -> RayState | None:

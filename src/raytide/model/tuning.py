@@ -11,6 +11,8 @@ class Tuning:
     busy_listing_poll_s: float = 2.0  # while machines arrive or leave
     tick_s: float = 1.0  # the longest gap between two passes
     ray_max_age_s: float = 15.0
+    # A worker that has not joined is ended with no drain, so that needs a very recent reading.
+    cancel_max_age_s: float = 3.0
     listing_max_age_s: float = 90.0
     # How long the provider's listings may trail its writes.
     listing_lag_s: float = 60.0
@@ -43,4 +45,5 @@ class Tuning:
     cancel_after_s: float = 5.0
     drain_retry_s: float = 10.0
     tombstone_s: float = 600.0
-    max_backoff_s: float = 300.0
+    max_backoff_s: float = 300.0  # after refusals, which cost nothing
+    max_billed_backoff_s: float = 3600.0  # after workers that were paid for and did no work

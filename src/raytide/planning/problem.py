@@ -36,6 +36,7 @@ class Offer:
     shortfall: int = 0  # how many must be, to reach the type's minimum
     held_back: Reason | None = None  # why `room` is less than the type's limit allows
     doubted: bool = False  # it failed to start lately, so any other type is tried first
+    price_factor: float = 1.0  # what its useful time costs, after slow boots and lost work
 
 
 @dataclass(frozen=True, slots=True)

@@ -87,7 +87,8 @@ class Space:
         """Price first, then fewer nodes, then the higher priority."""
         toll = NODE_TOLL * self.price[self.price > 0].min(initial=1.0)
         levels, rank = np.unique(priorities, return_inverse=True)
-        cost: Floats = self.price + toll * (1 - 0.01 * rank / max(1, len(levels)))
+        factors = np.array([offer.price_factor for offer in self.problem.offers], dtype=np.float64)
+        cost: Floats = (self.price + toll * (1 - 0.01 * rank / max(1, len(levels)))) * factors
         return cost
 
     def _fit(self) -> Ints:

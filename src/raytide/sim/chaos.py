@@ -15,6 +15,7 @@ from raytide.model.provider import TAG_KIND, TAG_NODE_TYPE, TAG_UID
 from raytide.model.reasons import Why
 from raytide.model.resources import amounts
 from raytide.model.snapshot import State
+from raytide.sim import lasting
 from raytide.sim.cloud import Fault, SimMachine, Weather
 from raytide.sim.invariants import Invariants, is_ours, require
 from raytide.sim.node import Task
@@ -22,7 +23,9 @@ from raytide.sim.world import TUNING, CrashError, World
 
 DISTURBANCES = 30
 SETTLE_WITHIN_S = 4 * 3600.0
-QUIET_S = 2200.0  # longer than any failure is remembered
+FINISH_WITHIN_S = 30 * 3600.0
+QUIET_S = 3700.0  # longer than any type is set aside after failed starts
+LASTING_FAULT_SHARE = 0.3
 SHAPES = [
     Shape(amounts(resources))
     for resources in ({"CPU": 1}, {"CPU": 2}, {"CPU": 6}, {"CPU": 1, "GPU": 0.5}, {"GPU": 2})
@@ -64,13 +67,13 @@ class Chaos:
             self._tell("teardown begins")
             self.world.run(self._random.uniform(0, 30))
         self._calm_down()
+        if self._random.random() < LASTING_FAULT_SHARE and not self.world.controller.state.teardown:
+            self._outlast_a_fault()
         self._settle()
 
     def _disturb(self) -> str:
-        act = self._random.choices(
-            (self._use, self._upset_cloud, self._upset_ray, self._edit, self._kill), (8, 6, 3, 2, 1)
-        )
-        return act[0]()
+        upsets = (self._upset_cloud, self._upset_ray, self._upset_host, self._edit, self._kill)
+        return self._random.choices((self._use, *upsets), (8, 7, 3, 3, 2, 1))[0]()
 
     def _use(self) -> str:
         random, ray = self._random, self.world.ray
@@ -93,7 +96,15 @@ class Chaos:
     def _upset_cloud(self) -> str:
         random, cloud = self._random, self.world.cloud
         name, machines = random.choice(TYPES), [m for m in cloud.machines.values() if is_ours(m)]
-        match random.randrange(7 if machines else 4):
+        match random.randrange(-2, 7 if machines else 4):
+            case -2:
+                smaller = name if random.random() < 0.7 else ""
+                cloud.weather.joins_as = lasting.smaller(smaller)
+                return f"{smaller or 'no type'} joins smaller than declared"
+            case -1:
+                preempted = name if random.random() < 0.7 else ""
+                cloud.weather.life_s = lasting.short_lived(preempted, random.uniform(20, 90))
+                return f"{preempted or 'no type'} is preempted again and again"
             case 0:
                 cloud.weather.capacity = {name: random.randint(0, 2)}
             case 1:
@@ -127,6 +138,21 @@ class Chaos:
         ray.reachable = random.random() < 0.6
         return "Ray answers" if ray.reachable else "Ray is unreachable"
 
+    def _upset_host(self) -> str:
+        random, world = self._random, self.world
+        match random.randrange(4):
+            case 0:
+                world.store.is_full = not world.store.is_full
+                return "commits fail" if world.store.is_full else "commits work again"
+            case 1:
+                world.store.commit_s = 0.0 if world.store.commit_s else random.choice((2, 8, 25))
+                return f"a commit takes {world.store.commit_s} s"
+            case 2:
+                world.wall_skew_s += (step_s := random.choice((-3600, -40, 40, 3600)))
+                return f"the wall clock steps by {step_s} s"
+        world.planner_fails = not world.planner_fails
+        return "the planner raises" if world.planner_fails else "the planner works again"
+
     def _edit(self) -> str:
         random, edited = self._random, _some_file(self._random)
         key = random.choice(("max_workers", "policy", "available_node_types"))
@@ -152,14 +178,35 @@ class Chaos:
     def _calm_down(self) -> None:
         world = self.world
         world.tripwire, world.latency_s, world.skips_calm = lambda point: None, lambda: 0.01, True
-        world.cloud.weather = Weather(names_machines=world.cloud.weather.names_machines)
+        lasting.mend(world)
         world.ray.reachable, world.ray.floor, world.ray.refuses_drains = True, (), set()
         for key in ("max_total_cost", "on_max_total_cost", "idle_cluster_timeout_minutes"):
             self._file["policy"].pop(key, None)
         world.configure(self._config())
         self._tell("the faults stop")
 
+    def _outlast_a_fault(self) -> None:
+        """Rule 10, and the budget: one fault stays for hours, and must not keep costing money."""
+        world, fault = self.world, self._random.choice(lasting.FAULTS)
+        self._finish_work()
+        self._file["policy"] |= {"spare": None, "max_price_per_hour": None}
+        self._file["available_node_types"]["small"]["min_workers"] = 0
+        world.configure(self._config())
+        self._tell(f"one fault stays: {fault.__name__}")
+        self._tasks += lasting.outlast(world, fault)
+        lasting.mend(world)
+        self._tell("that fault stops")
+
+    def _finish_work(self) -> None:
+        """A type that was set aside may not be tried again for hours."""
+        world = self.world
+        world.run_until(
+            lambda: world.controller.state.teardown or all(task.done for task in self._tasks),
+            FINISH_WITHIN_S,
+        )
+
     def _settle(self) -> None:
+        self._finish_work()
         world, deadline = self.world, self.world.timeline.now + SETTLE_WITHIN_S
         while world.timeline.now - self._last_event_at() < QUIET_S:
             require(world.timeline.now < deadline, "the cluster never comes to rest", world.status)

@@ -15,6 +15,14 @@ from raytide.sim.ray import SimRay
 from raytide.sim.timeline import HangError, Timeline
 
 NOTICE_S = 120.0  # as on EC2
+UNDECLARED_MEMORY_PER_CPU = 4 * 2**30
+
+
+def with_memory(node_type: NodeType) -> NodeType:
+    """Ray gives every node memory, whether or not its type declares any."""
+    cpus = max(amount_of(node_type.amounts, CPU), UNIT)
+    amounts = {"memory": cpus * UNDECLARED_MEMORY_PER_CPU} | dict(node_type.amounts)
+    return replace(node_type, amounts=tuple(sorted(amounts.items())))
 
 
 class Fault(StrEnum):
@@ -47,6 +55,7 @@ class Weather:
     boot_s: Callable[[NodeType], float] = lambda node_type: 30.0  # infinite: it never joins
     life_s: Callable[[NodeType], float] = lambda node_type: math.inf  # until its preemption notice
     queued_s: Callable[[NodeType], float] = lambda node_type: 0.0  # before its boot begins
+    joins_as: Callable[[NodeType], NodeType] = with_memory  # what Ray finds on the machine
     queue: Queue = Queue.PROVIDER
     listing_lag_s: float = 0.0
     # By type: how many machines can exist at once. Zero is sold out.
@@ -122,7 +131,7 @@ class SimCloud:
             if node_type.name in self.weather.crashes_on_boot:
                 self.stop(machine, "its set-up command exited with 1")
             else:
-                machine.node = self._ray.join(instance_id, node_type)
+                machine.node = self._ray.join(instance_id, self.weather.joins_as(node_type))
 
         if queued_s := self.weather.queued_s(node_type):
             self.describe(machine, queue=self.weather.queue, detail="it has not been admitted")

@@ -13,7 +13,7 @@ from raytide.model.reasons import Why
 from raytide.model.snapshot import State
 from raytide.sim.cloud import SimMachine
 from raytide.sim.node import Node
-from raytide.sim.world import UID, World
+from raytide.sim.world import UID, PlannerError, World
 
 # From the reading that a decision rests on until its call arrives, with the slowest calls.
 ON_THE_WIRE_S = 5.0
@@ -52,7 +52,10 @@ class Invariants:
         self._before = State()
         self._in_use_since, self._in_use_at = math.inf, world.timeline.now
         self.teardown_was_ordered = False
+        self._teardown_was_decided = False
+        self._slowest_commit_s = 0.0
         world.store.on_commit.append(self._after_commit)
+        world.store.on_decision.append(self._after_deciding)
         world.cloud.on_create = self._before_creating
         world.cloud.on_terminate = self._before_terminating
         world.ray.on_drain = self._before_draining
@@ -75,12 +78,17 @@ class Invariants:
         if not self._configs or self._configs[-1] is not self._world.config:
             self._configs.append(self._world.config)
         now = self._world.timeline.now
+        self._slowest_commit_s = max(self._slowest_commit_s, self._world.store.commit_s)
         for claim in state.claims.values():
             self._committed.setdefault(claim.id, len(self._configs) - 1)
             self._known_at.setdefault(claim.machine_id, now)
         require(state.ledger.at(now).cost >= self._billed(now) - 1e-9, "the ledger is short")
+
+    def _after_deciding(self, state: State) -> None:
+        """A decision is acted on even if it cannot be stored."""
         if state.teardown and not self._before.teardown:
             require(self._may_tear_down(state), "a teardown had no cause", state.teardown_reason)
+            self._teardown_was_decided = True
         if (out := _being_replaced(state)) > _being_replaced(self._before):
             limit = self._world.config.policy.max_disruption.of(len(state.claims))
             require(out <= max(1, limit), "over max_disruption", out)
@@ -89,7 +97,7 @@ class Invariants:
     def _may_tear_down(self, state: State) -> bool:
         policy, now = self._world.config.policy, self._world.timeline.now
         spent = state.ledger.at(now).cost >= (policy.max_total_cost or math.inf) - 1e-9
-        unused_s = now - self._in_use_at + 2 * ON_THE_WIRE_S
+        unused_s = now - self._in_use_at + 2 * ON_THE_WIRE_S + self._slowest_commit_s
         return (
             self.teardown_was_ordered
             or (spent and policy.on_max_total_cost is WhenSpent.TEAR_DOWN)
@@ -102,8 +110,8 @@ class Invariants:
         self._in_use_since = min(self._in_use_since, now) if in_use else math.inf
         if now - self._in_use_since > 2 * ON_THE_WIRE_S:  # for long enough to have been seen
             self._in_use_at = now
-        problems = self._world.status.problems
-        require("planner" not in problems, "planning failed", problems.get("planner"))
+        problem = self._world.status.problems.get("planner", PlannerError.__name__)
+        require(PlannerError.__name__ in problem, "planning failed", problem)
 
     def _before_creating(self, new: SimMachine) -> None:
         if not is_ours(new):
@@ -114,7 +122,7 @@ class Invariants:
         self._launched.add(claim_id)
         types = [m.node_type for m in (*world.cloud.machines.values(), new) if is_ours(m)]
         counts, price = Counter(t.name for t in types), sum(t.price_per_hour for t in types)
-        spent = self._billed(world.timeline.now - ON_THE_WIRE_S)
+        spent = self._billed(world.timeline.now - ON_THE_WIRE_S - self._slowest_commit_s)
         # An edit cannot call back what was decided before it.
         configs = self._configs[self._committed[claim_id] :]
 
@@ -140,8 +148,8 @@ class Invariants:
 
     def _before_terminating(self, machine: SimMachine) -> None:
         require(is_ours(machine), "a foreign machine was ended", machine.id)
-        node, state = machine.node, self._world.store.state
-        if node is None or node.dead or node.silent or state.teardown:
+        node, state = machine.node, self._before
+        if node is None or node.dead or node.silent or self._teardown_was_decided:
             return
         claim = next((c for c in state.claims.values() if c.machine_id == machine.id), None)
         rule = f"a {'busy' if node.tasks else 'healthy'} node was ended without a drain"

@@ -29,8 +29,10 @@ class SimRay:
         self.drivers = Drivers()  # those that are attached; work that runs needs none here
         self.report_lag_s = 0.2
         self.refuses_drains: set[str] = set()  # instance ids
+        self.withholds: set[str] = set()  # types whose nodes join with nothing free
         self.last_report: RayReport | None = None
         self.on_drain: Callable[[Node, bool], None] = lambda node, if_idle: None
+        self._submissions = 0  # each comes from a driver of its own, which leaves at once
         self._serial = itertools.count()
         self._rows: dict[str, RayNode] = {}
         self._dead: deque[RayNode] = deque(maxlen=DEAD_ROWS_KEPT)
@@ -48,6 +50,7 @@ class SimRay:
 
     def submit(self, shape: Shape, count: int = 1, duration_s: float = math.inf) -> list[Task]:
         tasks = [Task(shape, duration_s, self._timeline.now) for _ in range(count)]
+        self._submissions += 1
         self.scheduler.enqueue(tasks)
         self._stir()
         return tasks
@@ -57,6 +60,7 @@ class SimRay:
     ) -> list[Task]:
         gang = Gang(f"{next(self._serial):08x}", strategy)
         gang.bundles = [Task(shape, duration_s, self._timeline.now, gang) for shape in bundles]
+        self._submissions += 1
         self.scheduler.enqueue_gang(gang)
         self._stir()
         return gang.bundles
@@ -73,6 +77,8 @@ class SimRay:
         node_id = f"{next(self._serial):056x}"
         node = Node(node_id, instance_id, dict(node_type.amounts), dict(node_type.ray_labels))
         node.joined_at = node.idle_since = self._timeline.now
+        if node_type.name in self.withholds:
+            node.free = dict.fromkeys(node.free, 0)
         node.rank = self._random.random()
         self.scheduler.nodes[node.id] = node
         self.scheduler.offer(node)
@@ -108,7 +114,7 @@ class SimRay:
 
     def read(self, with_drivers: bool = False) -> RayState:
         self._answer(self.head_id)
-        now = self._timeline.now
+        now, drivers = self._timeline.now, self.drivers
         nodes, rows = self.scheduler.nodes.values(), self._rows
         live = [rows.get(node.id) or rows.setdefault(node.id, self._row(node)) for node in nodes]
         self._read_at = now
@@ -119,7 +125,9 @@ class SimRay:
             groups=tuple(_group(gang) for gang in self.scheduler.gangs),
             floor=self.floor,
             rival=self.rival,
-            drivers=self.drivers if with_drivers else None,
+            drivers=Drivers(drivers.attached, drivers.ever + self._submissions)
+            if with_drivers
+            else None,
             idle_s={node.id: now - node.idle_since for node in nodes if not node.tasks},
         )
 

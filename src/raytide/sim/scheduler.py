@@ -20,6 +20,8 @@ class Scheduler:
         self.on_start: list[Callable[[Task], None]] = []
         self.on_stop: list[Callable[[Task], None]] = []  # done, or evicted
         self.restarted_tasks = 0
+        # These have a constraint that Ray does not report, and that no node meets.
+        self.unplaceable: set[Shape] = set()
 
     def enqueue(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
@@ -42,6 +44,8 @@ class Scheduler:
             return
         self._place_gangs()
         for shape, queue in list(self.queues.items()):
+            if shape in self.unplaceable:
+                continue
             while queue and any(node.fits(shape, selector) for selector in shape.selectors):
                 task = queue.popleft()
                 node.take(task)
@@ -78,7 +82,7 @@ class Scheduler:
             self.enqueue_gang(gang)
 
     def _choose(self, shape: Shape, avoid: Sequence[Node] = ()) -> Node | None:
-        for selector in shape.selectors:
+        for selector in () if shape in self.unplaceable else shape.selectors:
             fitting = [n for n in self.nodes.values() if n.open and n.fits(shape, selector)]
             fitting = [node for node in fitting if node not in avoid] if avoid else fitting
             if not amount_of(shape.resources, GPU):

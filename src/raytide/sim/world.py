@@ -3,15 +3,19 @@
 from collections.abc import Callable, Sequence
 from random import Random
 
+from raytide.clock import Clock
 from raytide.control.controller import Controller
 from raytide.model.config import ClusterConfig
 from raytide.model.plan import Event
 from raytide.model.snapshot import State
 from raytide.model.status import Status
 from raytide.model.tuning import Tuning
+from raytide.planning.problem import Problem, Solution
+from raytide.planning.solve import solve
 from raytide.sim.cloud import SimCloud, Weather
 from raytide.sim.ray import SimRay
 from raytide.sim.timeline import Timeline, VirtualRunner
+from raytide.store import StoreError
 from raytide.store.memory import MemoryStore
 
 UID = "sim"
@@ -27,19 +31,32 @@ class CrashError(Exception):
         self.down_s = down_s
 
 
+class PlannerError(Exception):
+    """What the planner raises while `World.planner_fails` is set."""
+
+
 class WatchedStore(MemoryStore):
-    def __init__(self, tripwire: Callable[[str], None]) -> None:
+    def __init__(self, timeline: Timeline, tripwire: Callable[[str], None]) -> None:
         super().__init__()
-        self._tripwire = tripwire
+        self._timeline, self._tripwire = timeline, tripwire
+        self.is_full = False  # every commit fails
+        self.commit_s = 0.0  # how long one takes, while the world goes on
+        self.on_decision: list[Callable[[State], None]] = []  # whether it can be stored or not
         self.on_commit: list[Callable[[State], None]] = []
 
     def commit(self, state: State, events: Sequence[Event]) -> None:
         if state == self.state and not events:
             return
+        for listener in self.on_decision:
+            listener(state)
+        if self.is_full:
+            raise StoreError("the disk is full")
         self._tripwire("before a commit")
         super().commit(state, events)
         for listener in self.on_commit:
             listener(state)
+        if self.commit_s:
+            self._timeline.advance(self._timeline.now + self.commit_s)
         self._tripwire("after a commit")
 
 
@@ -58,12 +75,14 @@ class World:
         self.ray = SimRay(self.timeline, Random(seed), config.head)
         self.cloud = SimCloud(self.timeline, self.ray, weather or Weather())
         self.tripwire: Callable[[str], None] = lambda point: None
-        self.store = WatchedStore(lambda point: self.tripwire(point))
+        self.store = WatchedStore(self.timeline, lambda point: self.tripwire(point))
         self.latency_s: Callable[[], float] = lambda: 0.01
         self.after_step: Callable[[], None] = lambda: None
         # Leave out the polls that could bring no news. It needs calls to be quick, and whoever
         # changes the world by hand to do so through the methods of `ray` and `cloud`.
         self.skips_calm = False
+        self.planner_fails = False
+        self.wall_skew_s = 0.0  # how far the machine's wall clock has been set
         self._lives = 0
         self._start_controller(after_s=0.0)
 
@@ -104,6 +123,11 @@ class World:
                 self.after_step()
         return True
 
+    def _plan(self, problem: Problem) -> Solution:
+        if self.planner_fails:
+            raise PlannerError
+        return solve(problem)
+
     def _wake_at(self) -> float:
         stirring = self._runner.unanswered or self.ray.has_news or self.cloud.has_news
         if stirring or not self.skips_calm:
@@ -124,6 +148,11 @@ class World:
             self.timeline, lambda: self.latency_s(), lambda: self.tripwire("before a call")
         )
         self._due_at = self.timeline.now + after_s
+        clock = Clock(
+            wall=lambda: self.timeline.now + self.wall_skew_s,
+            uptime=lambda: self.elapsed_s,
+            remember=lambda offset: START,
+        )
         self.controller = Controller(
             uid=UID,
             config=self.config,
@@ -133,6 +162,7 @@ class World:
             store=self.store,
             runner=self._runner,
             resuming=self._lives > 1,
-            clock=lambda: self.timeline.now,
+            clock=clock.now,
+            planner=self._plan,
             seed=f"life {self._lives}",
         )

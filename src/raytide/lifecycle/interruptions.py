@@ -1,0 +1,80 @@
+"""Counts preemptions and deaths against a type, so that work which keeps restarting moves on.
+
+Ray does not say how long work runs, nor whether it keeps checkpoints. What does show is whether
+any work finished on a worker before it was lost. If a type's workers are lost `n` times over with
+none finishing, finished work is taken to cost about `n` times the type's price.
+"""
+
+from collections import Counter
+
+from raytide.lifecycle.draft import Draft
+from raytide.model.claims import ALIVE, Claim, Phase
+from raytide.model.observed import ObservedType
+from raytide.model.ray import RayState
+from raytide.model.reasons import Reason, Why
+from raytide.model.text import plural
+
+HALF_LIFE_S = 12 * 3600.0
+FORGIVEN_RESTARTS = 1.0  # any machine can fail once
+MENTION_ABOVE_RESTARTS, PAUSE_ABOVE_RESTARTS = 1.5, 8.0
+# Ray ends a draining node as soon as its work does, which is well before the deadline.
+FINISHED_EARLY_S = 5.0
+# Boot times count in steps this long, so that small differences do not reorder the types.
+BOOT_STEP_S, TYPICAL_LIFE_S = 300.0, 3600.0
+ADVICE = "Add a type that is not preempted, or split the work into shorter tasks."
+
+
+def count_interruptions(draft: Draft, ray: RayState) -> None:
+    lost = [
+        before
+        for before, after in draft.moves
+        if after.phase is Phase.TERMINATING and after.reason.code in (Why.PREEMPTED, Why.DIED)
+        if after.node_type in draft.config.worker_types and not draft.has_drifted(after)
+    ]
+    if lost:
+        # A head that restarts forgets its workers, which is no fault of their types.
+        remembered = {node.id for node in ray.nodes}
+        fleet = Counter(
+            c.node_type for c in draft.snapshot.state.claims.values() if c.phase in ALIVE
+        )
+        for claim in lost:
+            if claim.node_id in remembered or not claim.node_id:
+                _count(draft, claim, share=1 / max(1, fleet[claim.node_type]))
+    for name, seen in draft.observed.items():
+        if seen.restarts and _restarts(draft, seen) > MENTION_ABOVE_RESTARTS:
+            draft.problems[f"interruptions of {name}"] = (
+                f"{name} has lost {plural(seen.interruptions, 'worker')}, lately before any of "
+                f"their work finished, so plans count it at {price_factor(draft, name):g} times "
+                f"its price. {ADVICE}"
+            )
+
+
+def _count(draft: Draft, claim: Claim, share: float) -> None:
+    seen = draft.observed_of(claim.node_type)
+    restarts = _restarts(draft, seen)
+    emptied = claim.preempt_at is not None and draft.now < claim.preempt_at - FINISHED_EARLY_S
+    if claim.node_id and (emptied or claim.node_id in draft.snapshot.memory.productive):
+        restarts *= 1 - share / 2
+    else:
+        restarts += share
+        if restarts > PAUSE_ABOVE_RESTARTS:
+            text = "its workers keep being lost before any of their work finishes"
+            draft.set_aside(claim, Reason(Why.NO_PROGRESS, text, ADVICE))
+    draft.observe(
+        claim.node_type,
+        interruptions=seen.interruptions + 1,
+        restarts=restarts,
+        restarts_at=draft.now,
+    )
+
+
+def _restarts(draft: Draft, seen: ObservedType) -> float:
+    return float(seen.restarts * 0.5 ** (max(0.0, draft.now - seen.restarts_at) / HALF_LIFE_S))
+
+
+def price_factor(draft: Draft, name: str) -> float:
+    """What useful time on the type costs, as a multiple of its price. It moves in steps."""
+    if (seen := draft.observed.get(name)) is None:
+        return 1.0
+    booting = seen.boot_s // BOOT_STEP_S * BOOT_STEP_S / TYPICAL_LIFE_S
+    return round(1 + booting + max(0.0, _restarts(draft, seen) - FORGIVEN_RESTARTS), 1)

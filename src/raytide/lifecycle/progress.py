@@ -1,0 +1,151 @@
+"""Notices spending that brings no work closer to done, whatever its cause, and stops it.
+
+It takes two forms. Ray may leave a request waiting beside an idle worker that seems to fit it,
+and then that worker would be kept for ever. Or the workers that are launched for a request may
+turn out to be of no use to it, and then more would be launched for ever.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from raytide.lifecycle.draft import Draft
+from raytide.model.claims import Claim, Phase
+from raytide.model.demand import Demand, Purpose, Share
+from raytide.model.observed import Stall
+from raytide.model.plan import EventKind, Waiting
+from raytide.model.ray import NodeStatus, RayState
+from raytide.model.reasons import Reason, Why
+from raytide.model.snapshot import Memory
+from raytide.model.text import duration
+
+PLACEMENT_PATIENCE_S = 120.0
+FIRST_STALL_S, LAST_STALL_S = 1800.0, 24 * 3600.0
+MAX_UNUSED_ROUNDS = 3
+WORK = (Purpose.WORK, Purpose.GROUP)
+STALL_ADVICE = (
+    "It may ask for something that Ray does not report, such as a NodeLabelSchedulingStrategy "
+    "(use label_selector instead). Otherwise see the logs of its driver."
+)
+UNUSED = Reason(
+    Why.NO_PROGRESS,
+    f"{MAX_UNUSED_ROUNDS} launches in a row joined and took none of the work that they were for",
+    "Compare what `ray status -v` shows of such a worker with what the work asks for.",
+)
+
+Uses = Mapping[str, tuple[Share, ...]]  # by claim: what the plan counts on it for
+
+
+def _key(share: Share) -> str:
+    return share.group or repr(share.demand.shape)
+
+
+def _requests(ray: RayState) -> dict[str, int]:
+    return {repr(d.shape): d.count for d in ray.demands} | {group.id: 1 for group in ray.groups}
+
+
+def without_stalled(draft: Draft, ray: RayState) -> tuple[RayState, tuple[Waiting, ...]]:
+    """Split the demand into what is planned for, and what is set aside."""
+    if not draft.stalls:
+        return ray, ()
+    waiting = _requests(ray)
+    for key, stall in list(draft.stalls.items()):
+        if waiting.get(key, 0) < stall.count:  # some of it has been placed, or cancelled
+            del draft.stalls[key]
+    held = {key: s for key, s in draft.stalls.items() if not draft.reached(s.until)}
+    demands, told = [], []
+    for demand in ray.demands:
+        stall = held.get(repr(demand.shape))
+        if stall:
+            told.append(Waiting(Purpose.WORK, Demand(demand.shape, stall.count), _why(stall)))
+        if rest := demand.count - (stall.count if stall else 0):
+            demands.append(Demand(demand.shape, rest))
+    for group in ray.groups:
+        for bundle in group.layouts[0].bundles if group.id in held else ():
+            told.append(Waiting(Purpose.GROUP, bundle, _why(held[group.id]), group.id))
+    if told:
+        draft.problems["stalled"] = (
+            f"Nothing is launched or kept for {told[0].demand} for now: {told[0].reason.text}."
+        )
+    groups = tuple(group for group in ray.groups if group.id not in held)
+    return replace(ray, demands=tuple(demands), groups=groups), tuple(told)
+
+
+def _why(stall: Stall) -> Reason:
+    text = (
+        f"Ray did not place it for {duration(PLACEMENT_PATIENCE_S)} although an idle "
+        f"{stall.node_type} worker had room"
+    )
+    return Reason(Why.NO_PROGRESS, text, STALL_ADVICE)
+
+
+def watch_progress(
+    draft: Draft, ray: RayState, uses: Uses, waiting: tuple[Waiting, ...], memory: Memory
+) -> Memory:
+    """`ray` has all the demand, and `waiting` what the plan made of it."""
+    coming = {w.group for w in waiting if w.group and w.reason.code is not Why.BEING_PLACED}
+    offered = {}
+    for claim_id, shares in uses.items():
+        node = draft.nodes.get(claim_id)
+        if node is None or node.status is not NodeStatus.IDLE:
+            continue
+        for share in shares:
+            if share.purpose in WORK and share.group not in coming:
+                pair = f"{claim_id} {_key(share)}"
+                since = max(
+                    memory.offered_since.get(pair, draft.now), draft.now - draft.idle_s(node)
+                )
+                offered[pair] = since
+                if draft.reached(since + PLACEMENT_PATIENCE_S):
+                    _stall(draft, ray, draft.claims[claim_id], share)
+    unproven = {after.id for before, after in draft.moves if _has_joined(before, after)}
+    undecided = _judge_arrivals(draft, sorted(unproven | memory.unproven), uses, waiting)
+    return replace(memory, offered_since=offered, unproven=frozenset(undecided))
+
+
+def _has_joined(before: Claim, after: Claim) -> bool:
+    return before.phase is Phase.STARTING and after.phase is Phase.RUNNING and bool(after.shares)
+
+
+def _stall(draft: Draft, ray: RayState, claim: Claim, share: Share) -> None:
+    key, before = _key(share), draft.stalls.get(_key(share))
+    count = _requests(ray)[key]
+    if before and before.until > draft.now:  # more such requests have come since
+        draft.stalls[key] = replace(before, count=count)
+        return
+    streak = before.streak + 1 if before else 1
+    delay_s = min(FIRST_STALL_S * 4 ** min(streak - 1, 10), LAST_STALL_S)
+    draft.stalls[key] = Stall(count, claim.node_type, streak, draft.now + delay_s)
+    what = f"placement group {share.group[:8]}" if share.group else share.demand.shape
+    text = f"Ray does not place {what} on it, so that is set aside for {duration(delay_s)}"
+    draft.tell(EventKind.FAILURE, claim, text)
+
+
+def _judge_arrivals(
+    draft: Draft, claim_ids: list[str], uses: Uses, waiting: tuple[Waiting, ...]
+) -> Iterator[str]:
+    """See whether each new worker is of use. Yields those of which it is too early to say."""
+    unserved = {
+        (w.purpose, w.demand.shape) for w in waiting if w.reason.code is not Why.BEING_PLACED
+    }
+    for claim_id in claim_ids:
+        claim, node = draft.claims.get(claim_id), draft.nodes.get(claim_id)
+        if claim is None or node is None or claim.node_type not in draft.types:
+            continue
+        seen, node_type = draft.observed_of(claim.node_type), draft.types[claim.node_type]
+        # It joined smaller than declared, if the type no longer fits. Plans allow for that now.
+        in_vain = any(
+            (share.purpose, share.demand.shape) in unserved and node_type.fits(share.demand.shape)
+            for share in claim.shares
+        )
+        if node.status is NodeStatus.BUSY or claim_id in uses:
+            if seen.unused_rounds:
+                draft.observe(claim.node_type, unused_rounds=0)
+        elif not in_vain or claim.replica or claim.created_at < seen.unused_at:
+            continue
+        elif not draft.reached(claim.joined_at + draft.tuning.settle_s):
+            yield claim_id
+        else:
+            rounds = seen.unused_rounds + 1
+            draft.observe(claim.node_type, unused_rounds=rounds, unused_at=draft.now)
+            if rounds >= MAX_UNUSED_ROUNDS:
+                draft.set_aside(claim, UNUSED)
