@@ -4,15 +4,25 @@ from dataclasses import replace
 
 import pytest
 
+from raytide.clock import Clock
 from raytide.control.controller import Controller
-from raytide.lifecycle import dispatch, drift, machines, scale_down, situation
+from raytide.lifecycle import (
+    dispatch,
+    drift,
+    machines,
+    progress,
+    scale_down,
+    scaling,
+    situation,
+    sizes,
+)
 from raytide.model.claims import Phase
 from raytide.model.ledger import Ledger
 from raytide.model.policy import Policy
-from raytide.sim import world
+from raytide.sim import lasting, world
 from raytide.sim.chaos import Chaos
 from raytide.sim.invariants import Invariants, ViolationError
-from tests.support import config, kind
+from tests.support import config, kind, shape
 
 
 @pytest.mark.parametrize(
@@ -90,6 +100,16 @@ def tear_down_unasked(patch):
     patch.setattr("raytide.lifecycle.decide.watch_spending", watch)
 
 
+def launch_what_cannot_be_stored(patch):
+    act = Controller._act
+
+    def act_regardless(self, plan, snapshot):
+        self._store_error = ""
+        act(self, plan, snapshot)
+
+    patch.setattr(Controller, "_act", act_regardless)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("sabotage", "complaint"),
@@ -103,6 +123,7 @@ def tear_down_unasked(patch):
         (ignore_the_hourly_price, "max_price_per_hour"),
         (forget_to_bill, "the ledger is short"),
         (tear_down_unasked, "a teardown had no cause"),
+        (launch_what_cannot_be_stored, "launched before its commit"),
     ],
 )
 def test_a_broken_rule_is_caught(monkeypatch, sabotage, complaint):
@@ -127,3 +148,108 @@ def test_replacing_too_many_at_once_is_caught(monkeypatch):
     w.configure(config({"a": kind(CPU=2, least=5)}))
     with pytest.raises(ViolationError, match="over max_disruption"):
         w.run(60)
+
+
+def believe_the_file(patch):
+    patch.setattr(sizes, "_note_size", lambda *_: None)
+    trust_every_launch(patch)  # or this guard would stand in for it
+
+
+def trust_every_launch(patch):
+    patch.setattr(progress, "MAX_UNUSED_ROUNDS", 10**6)
+
+
+def retry_failed_starts_at_the_same_pace(patch):
+    patch.setattr("raytide.lifecycle.draft.BILLED_FAILURES", ())
+
+
+def ignore_preemptions(patch):
+    patch.setattr("raytide.lifecycle.decide.count_interruptions", lambda *_: None)
+
+
+def trust_ray_to_place_it(patch):
+    patch.setattr(progress, "_stall", lambda *_: None)
+
+
+def keep_every_worker_without_a_plan(patch):
+    def needed(draft, *_):
+        return ((claim_id, scaling.UNPLANNED) for claim_id in draft.claims)
+
+    patch.setattr(scaling, "_possibly_needed", needed)
+
+
+def stop_deciding_when_a_commit_fails(patch):
+    decide = Controller._pass
+
+    def decide_only_if_it_can_be_stored(self, now, ended):
+        if not self._store.is_full:
+            decide(self, now, ended)
+        self._decided_at, self._next_pass_at = now, now + 60
+
+    patch.setattr(Controller, "_pass", decide_only_if_it_can_be_stored)
+
+
+def follow_the_wall_clock(patch):
+    patch.setattr(Clock, "now", lambda self: self._wall())
+
+
+GUARDS = [
+    (lasting.a_type_joins_without_its_gpus, believe_the_file),
+    (lasting.a_type_never_starts, retry_failed_starts_at_the_same_pace),
+    (lasting.the_cheapest_type_is_always_preempted, ignore_preemptions),
+    (lasting.ray_never_places_a_request, trust_ray_to_place_it),
+    (lasting.workers_join_with_nothing_free, trust_every_launch),
+    (lasting.the_planner_always_raises, keep_every_worker_without_a_plan),
+    (lasting.the_disk_stays_full_past_the_budget, stop_deciding_when_a_commit_fails),
+    (lasting.the_clock_is_set_back_before_the_budget_is_spent, follow_the_wall_clock),
+]
+
+
+def outlast(fault):
+    types = {
+        "spot": kind(0.12, CPU=8),
+        "large": kind(0.35, CPU=8),
+        "gpu": kind(2.0, CPU=4, GPU=2),
+    }
+    w = world.World(config(types), tuning=replace(world.TUNING, tick_s=60.0))
+    w.skips_calm = True
+    lasting.outlast(w, fault)
+
+
+@pytest.mark.parametrize("fault", lasting.FAULTS)
+def test_a_fault_that_stays_stops_costing_money(fault):
+    outlast(fault)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "sabotage"), GUARDS)
+def test_a_broken_guard_against_a_lasting_fault_is_caught(monkeypatch, fault, sabotage):
+    sabotage(monkeypatch)
+    with pytest.raises(ViolationError, match="money is still spent for nothing"):
+        outlast(fault)
+
+
+def cancel_during_a_slow_commit():
+    """The worker joins, and takes a new task, while the order to end it is being stored."""
+    w = world.World(config({"a": kind(CPU=1)}))
+    Invariants(w)
+    tasks = w.ray.submit(shape(CPU=1))
+    w.run(10)
+    w.ray.finish(tasks)
+    assert w.run_until(lambda: w.status.nodes[0].state == "terminating", 20)
+    w.store.commit_s, late = 25.0, []
+    w.timeline.after(15, lambda: late.extend(w.ray.submit(shape(CPU=1))))
+    w.run(200)
+    return w, late[0]
+
+
+def test_a_worker_is_not_ended_on_a_reading_that_aged_during_a_commit():
+    w, task = cancel_during_a_slow_commit()
+    assert task.node
+    assert not w.ray.scheduler.restarted_tasks
+
+
+def test_ending_a_worker_after_a_slow_commit_is_caught(monkeypatch):
+    monkeypatch.setattr("raytide.control.controller._were_cancelled", lambda *_: False)
+    with pytest.raises(ViolationError, match="ended without a drain"):
+        cancel_during_a_slow_commit()

@@ -251,7 +251,7 @@ def test_teardown_during_a_launch_leaves_nothing_and_launches_nothing(crash):
     assert ever_launched(w) == {"cpu4": 1}
 
 
-def test_a_fault_in_planning_is_reported_and_removes_nothing(snapshots):
+def test_a_fault_in_planning_is_reported_and_idle_workers_still_leave(snapshots):
     w = world(CPU4)
     w.ray.submit(shape(CPU=4), duration_s=1)
     w.run(80)
@@ -260,7 +260,7 @@ def test_a_fault_in_planning_is_reported_and_removes_nothing(snapshots):
     }))  # fmt: skip
     assert decide(late).drains
     plan = decide(late, planner=lambda _: 1 / 0)
-    assert not plan.drains
+    assert plan.drains
     assert "ZeroDivisionError" in plan.problems["planner"]
 
 

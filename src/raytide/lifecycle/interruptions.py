@@ -8,7 +8,7 @@ none finishing, finished work is taken to cost about `n` times the type's price.
 from collections import Counter
 
 from raytide.lifecycle.draft import Draft
-from raytide.model.claims import ALIVE, Claim, Phase
+from raytide.model.claims import JOINED, Claim, Phase
 from raytide.model.observed import ObservedType
 from raytide.model.ray import RayState
 from raytide.model.reasons import Reason, Why
@@ -34,9 +34,9 @@ def count_interruptions(draft: Draft, ray: RayState) -> None:
     if lost:
         # A head that restarts forgets its workers, which is no fault of their types.
         remembered = {node.id for node in ray.nodes}
-        fleet = Counter(
-            c.node_type for c in draft.snapshot.state.claims.values() if c.phase in ALIVE
-        )
+        # A worker under notice has a replacement, and the two count as one.
+        before = draft.snapshot.state.claims.values()
+        fleet = Counter(c.node_type for c in before if c.phase in JOINED and not c.preempt_at)
         for claim in lost:
             if claim.node_id in remembered or not claim.node_id:
                 _count(draft, claim, share=1 / max(1, fleet[claim.node_type]))
@@ -52,10 +52,11 @@ def count_interruptions(draft: Draft, ray: RayState) -> None:
 def _count(draft: Draft, claim: Claim, share: float) -> None:
     seen = draft.observed_of(claim.node_type)
     restarts = _restarts(draft, seen)
-    emptied = claim.preempt_at is not None and draft.now < claim.preempt_at - FINISHED_EARLY_S
-    if claim.node_id and (emptied or claim.node_id in draft.snapshot.memory.productive):
+    memory = draft.snapshot.memory
+    left_early = claim.preempt_at is not None and draft.now < claim.preempt_at - FINISHED_EARLY_S
+    if claim.node_id in memory.productive or (left_early and claim.node_id in memory.draining):
         restarts *= 1 - share / 2
-    else:
+    elif not left_early:  # or else it was idle at its notice, and no work was lost
         restarts += share
         if restarts > PAUSE_ABOVE_RESTARTS:
             text = "its workers keep being lost before any of their work finishes"

@@ -44,6 +44,7 @@ def remember_free(draft: Draft, ray: RayState, memory: Memory) -> Memory:
         free=free,
         recently_free=recently_free,
         productive=productive,
+        draining=frozenset(n.id for n in ray.nodes if n.status is NodeStatus.DRAINING),
         waiting_count=waiting_count,
     )
 

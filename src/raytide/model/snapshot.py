@@ -62,6 +62,7 @@ class Memory:
     free: Mapping[str, Amounts] = field(default_factory=dict)
     recently_free: Mapping[str, tuple[tuple[float, Amounts], ...]] = field(default_factory=dict)
     productive: frozenset[str] = frozenset()  # the Ray nodes on which work was seen to finish
+    draining: frozenset[str] = frozenset()  # those that were finishing their work under a notice
     waiting_count: int = 0  # of tasks and actors, at the last reading
     # By worker and request: since when the plan has counted on that idle worker for the request.
     offered_since: Mapping[str, float] = field(default_factory=dict)
