@@ -127,3 +127,10 @@ def test_a_machine_with_a_container_is_initialised_after_each_boot(node, tmp_pat
         getattr(machine, step)("")
         counts.append(len((tmp_path / "runs").read_text()))
     assert counts == [1, 1, 2, 2, 3, 3]
+
+
+def test_ray_is_told_the_market_and_zone_that_were_planned_with(node, tmp_path):
+    worker = node(start=steps("echo $RAY_NODE_MARKET_TYPE $RAY_NODE_ZONE >told"))
+    predicted = (("ray.io/availability-zone", "a"), ("ray.io/market-type", "spot"))
+    replace(worker, node_type=replace(worker.node_type, predicted_labels=predicted)).start()
+    assert (tmp_path / "told").read_text() == "spot a\n"

@@ -12,7 +12,7 @@ from shlex import quote
 from raytide.bootstrap import docker, scripts, sync
 from raytide.bootstrap.shell import CommandError, Shell, at
 from raytide.errors import ClusterError
-from raytide.model import ray_settings
+from raytide.model import labels, ray_settings
 from raytide.model.config import ClusterConfig, NodeType
 from raytide.model.recipe import RAY_VERSION, Files, Recipe, Step, without_monitor
 from raytide.model.text import duration
@@ -175,6 +175,10 @@ class Node:
         if self.resources:
             whole = {name: int(amount) for name, amount in self.resources.items()}
             variables["RAY_OVERRIDE_RESOURCES"] = json.dumps(whole)
+        predicted = dict(self.node_type.predicted_labels)
+        variables |= {
+            name: predicted[key] for key, name in labels.VARIABLES.items() if key in predicted
+        }
         if self.node_type.labels:
             variables["RAY_OVERRIDE_LABELS"] = json.dumps(dict(self.node_type.labels))
         return variables | (ray_settings.HEAD_VARIABLES if self.is_head else {})

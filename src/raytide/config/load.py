@@ -11,6 +11,7 @@ from pydantic_core import to_jsonable_python
 
 from raytide.config import older, schema
 from raytide.config.aws import IGNORED, AwsSection
+from raytide.config.cloud_labels import cloud_labels
 from raytide.config.document import Document, is_manifest, parse, parse_all, read_file
 from raytide.config.fields import nearest, validate
 from raytide.config.instance_types import guess_resources
@@ -145,6 +146,8 @@ def _provider(document: Document) -> dict[str, Any]:
 def _over_ssh(node_type: NodeType, recipe: Recipe, provider: Mapping[str, Any]) -> NodeType:
     """Offline, a machine's size is a guess from its name. The controller asks the provider."""
     guess = guess_resources(provider["type"], node_type.node_config) | flags_of(recipe)
+    predicted = tuple(sorted(cloud_labels(provider, node_type.node_config).items()))
+    node_type = replace(node_type, predicted_labels=predicted)
     launched_with = fingerprint([node_type.fingerprint, recipe.essence])
     return replace(sized(node_type, guess | dict(recipe.declared)), fingerprint=launched_with)
 

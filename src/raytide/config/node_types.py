@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from raytide.model.config import NodeType
+from raytide.model.labels import accelerator_label
 from raytide.model.resources import ACCELERATORS, CPU, amounts
 
 # Dollars an hour, of the order of large clouds' on-demand prices. They only have to rank types.
@@ -30,7 +31,10 @@ def sized(
     if node_type.price_is_estimate:
         hourly = price_or_estimate(price, resources)
         node_type = replace(node_type, price_per_hour=hourly, price_is_estimate=price is None)
-    return replace(node_type, amounts=amounts(resources))
+    predicted = tuple(
+        sorted((dict(node_type.predicted_labels) | accelerator_label(resources)).items())
+    )
+    return replace(node_type, amounts=amounts(resources), predicted_labels=predicted)
 
 
 def fingerprint(launched_with: object) -> str:

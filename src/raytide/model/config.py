@@ -33,6 +33,8 @@ class NodeType:
     # A hash of what a machine is launched with. Limits and prices are no part of it.
     fingerprint: str = ""
     id_prefix: str = ""  # of its workers' ids, where the type's name alone would not do
+    # Those that Ray is expected to add. They are no part of the fingerprint.
+    predicted_labels: Labels = ()
 
     @property
     def resources(self) -> dict[str, float]:
@@ -40,8 +42,9 @@ class NodeType:
 
     @property
     def ray_labels(self) -> Labels:
-        """The labels that a node will have once it joins; Ray adds the type's name."""
-        return tuple(sorted(({NODE_GROUP_LABEL: self.name} | dict(self.labels)).items()))
+        """The labels that a node will have once it joins, with those that Ray adds."""
+        added = {NODE_GROUP_LABEL: self.name} | dict(self.predicted_labels)
+        return tuple(sorted((added | dict(self.labels)).items()))
 
     def fits(self, shape: Shape) -> bool:
         """Whether an empty worker has room for one such request, and the labels that it selects."""

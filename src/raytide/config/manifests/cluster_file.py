@@ -87,6 +87,7 @@ def as_pod(document: Document, node_type: NodeType, is_head: bool) -> tuple[Node
     )
     fields = (
         "amounts",
+        "predicted_labels",
         "price_per_hour",
         "node_config",
         "fingerprint",

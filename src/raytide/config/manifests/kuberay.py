@@ -201,6 +201,7 @@ class _Reader:
             amounts=amounts(
                 detection.tpu_slice_resources(template, start.resources) | start.resources
             ),
+            predicted_labels=detection.predicted_labels(template, start.resources),
             labels=tuple(sorted(start.labels.items())),
             price_per_hour=price_or_estimate(price, start.resources),
             price_is_estimate=price is None,

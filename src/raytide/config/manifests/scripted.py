@@ -96,6 +96,7 @@ def scripted_type(
     return NodeType(
         name=name,
         amounts=amounts(detection.tpu_slice_resources(template, resources) | resources),
+        predicted_labels=detection.predicted_labels(template, resources),
         labels=tuple(sorted((labels or {}).items())),
         price_per_hour=price_or_estimate(price, resources),
         price_is_estimate=price is None,

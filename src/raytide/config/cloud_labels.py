@@ -1,0 +1,54 @@
+"""The labels that say how a cloud's machine is bought and where it runs, if the file tells."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from raytide.model.labels import MARKET_TYPE, REGION, ZONE
+
+Fields = Mapping[str, Any]
+
+
+def cloud_labels(provider: Fields, node_config: Fields) -> dict[str, str]:
+    read = {"aws": _aws, "gcp": _gcp, "azure": _azure}.get(provider["type"])
+    if read is None:
+        return {}
+    is_spot, region, zone = read(provider, node_config)
+    market = None if is_spot is None else "spot" if is_spot else "on-demand"
+    found = {MARKET_TYPE: market, REGION: region, ZONE: zone}
+    # A list of zones is no label's value, and does not say which one a machine gets.
+    return {k: v for k, v in found.items() if isinstance(v, str) and re.fullmatch(r"[\w-]+", v)}
+
+
+def _aws(provider: Fields, config: Fields) -> tuple[bool | None, object, object]:
+    market = _fields(config.get("InstanceMarketOptions")).get("MarketType")
+    is_known = market == "spot" or not (market or config.get("LaunchTemplate"))
+    # A subnet or a launch template may put the machine outside the provider's zone.
+    subnets = config.get("SubnetIds")
+    may_differ = config.keys() & {"SubnetId", "NetworkInterfaces", "LaunchTemplate"} or (
+        isinstance(subnets, list) and len(subnets) > 1
+    )
+    zone = _fields(config.get("Placement")).get("AvailabilityZone")
+    zone = zone or (None if may_differ else provider.get("availability_zone"))
+    return market == "spot" if is_known else None, provider.get("region"), zone
+
+
+def _gcp(provider: Fields, config: Fields) -> tuple[bool | None, object, object]:
+    given = config.get("scheduling") or config.get("schedulingConfig")
+    parts = [_fields(part) for part in (given if isinstance(given, list) else [given])]
+    is_spot = any(
+        part.get("preemptible") or part.get("spot") or part.get("provisioningModel") == "SPOT"
+        for part in parts
+    )
+    is_known = is_spot or not config.get("sourceInstanceTemplate")
+    return is_spot if is_known else None, provider.get("region"), provider.get("availability_zone")
+
+
+def _azure(provider: Fields, config: Fields) -> tuple[bool | None, object, object]:
+    priority = _fields(config.get("azure_arm_parameters")).get("priority")
+    return str(priority).lower() in ("spot", "low"), provider.get("location"), None
+
+
+def _fields(value: object) -> Fields:
+    """`node_config` is checked only later, by its provider."""
+    return value if isinstance(value, Mapping) else {}
