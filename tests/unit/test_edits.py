@@ -42,3 +42,8 @@ def test_a_bad_edit_keeps_the_last_good_config_until_it_is_undone(save, content,
     assert max_workers == 6
     assert expected in error
     assert save(GOOD) == (6, "")
+
+
+def test_a_damaged_copy_of_the_config_is_put_back(save, tmp_path):
+    ClusterDir(tmp_path).config.write_text("")
+    assert save(GOOD) == (6, "")

@@ -3,8 +3,8 @@
 import logging
 import os
 import sys
+import time
 
-from raytide import clock
 from raytide.cli import render, render_jobs
 from raytide.cli.terminal import Interrupted, plain, write_result
 from raytide.errors import RaytideError, UsageError
@@ -55,7 +55,9 @@ def job_status(resource: Resource, as_json: bool) -> None:
     from raytide.jobs.records import CODEC
     from raytide.jobs.view import describe_job
 
-    job = describe_job(CODEC.validate_python(resource.job_record()["job"]), clock.now())
+    record = resource.job_record()
+    skew_s = record.get("skew_s", 0)
+    job = describe_job(CODEC.validate_python(record["job"]), time.time() - skew_s, skew_s)
     if as_json:
         render.show_json(job)
     else:

@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from raytide.clock import to_wall
+from raytide import clock
 from raytide.local.view import describe_bill
 from raytide.model.job import Attempt, Job, Step, Verdict
 
 
-def describe_job(job: Job, now: float) -> dict[str, Any]:
+def describe_job(job: Job, now: float, skew_s: float | None = None) -> dict[str, Any]:
+    """`skew_s` makes wall time of the job's times, if another machine's clock gave them."""
+    skew_s = clock.skew_s() if skew_s is None else skew_s
     last = job.attempts[-1] if job.attempts else None
     peaks = [a.peak_nodes for a in job.attempts if a.peak_nodes is not None]
     ended_at = (last.ended_at if last else job.since) if job.has_ended else None
@@ -17,26 +19,26 @@ def describe_job(job: Job, now: float) -> dict[str, Any]:
         **_result(job.verdict if job.has_ended else None),
         "command": list(job.command),
         "target": job.target,
-        "created_at": to_wall(job.created_at),
-        "ended_at": ended_at and to_wall(ended_at),
+        "created_at": job.created_at + skew_s,
+        "ended_at": ended_at and ended_at + skew_s,
         "startup_seconds": round(sum(a.startup_s(now) for a in job.attempts), 2),
         "run_seconds": round(sum(a.run_s(now) for a in job.attempts), 2),
         "peak_nodes": max(peaks, default=None),
         "cost": _money(job.cost),
-        "kept_until": to_wall(job.kept_until or 0.0) if job.step is Step.KEEPING else None,
+        "kept_until": (job.kept_until or 0.0) + skew_s if job.step is Step.KEEPING else None,
         "problem": job.problem or None,
-        "attempts": [_attempt(attempt, now) for attempt in job.attempts],
+        "attempts": [_attempt(attempt, now, skew_s) for attempt in job.attempts],
     }
 
 
-def _attempt(attempt: Attempt, now: float) -> dict[str, Any]:
+def _attempt(attempt: Attempt, now: float, skew_s: float) -> dict[str, Any]:
     return {
         "number": attempt.number,
         **_result(attempt.verdict),
         "cluster": attempt.place.cluster or None,
         "remote_id": attempt.place.remote_id or None,
         "url": attempt.place.url or None,
-        "began_at": to_wall(attempt.began_at),
+        "began_at": attempt.began_at + skew_s,
         "startup_seconds": round(attempt.startup_s(now), 2),
         "run_seconds": round(attempt.run_s(now), 2),
         "peak_nodes": attempt.peak_nodes,

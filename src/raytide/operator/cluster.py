@@ -140,7 +140,7 @@ class ClusterKeeper(Keeper):
         refusal = self.link.refusal or ("" if self._record.uid else spec.token_refusal)
         if self.link.requires_token and refusal and not state.teardown:
             state = replace(state, teardown=True, teardown_reason=refusal)
-            store.commit(state, [Event(time.time(), EventKind.SHUTDOWN, refusal)])
+            store.commit(state, [Event(clock.now(), EventKind.SHUTDOWN, refusal)])
         if state.teardown:
             store.note(torn_down=self._specs.digest)
             return f"It took itself down: {state.teardown_reason}. Any edit starts it again."
@@ -183,7 +183,8 @@ class ClusterKeeper(Keeper):
             (self.body.get("status") or {}).get("autoscalerRetries", 0) if self._is_legacy else 0
         )
         sight = Sight(
-            now=time.time(),
+            now=clock.now(),
+            skew_s=clock.skew_s(),
             heads=[pod for pod in pods if pod.is_head],
             fingerprint=spec.config.head.fingerprint,
             replaces_on_edit=spec.replaces_head,

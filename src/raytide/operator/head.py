@@ -37,6 +37,7 @@ class Sight:
     answers: bool
     silent_s: float  # for which we have tried in vain
     restarts_wanted: int = 0
+    skew_s: float = 0.0  # how far the wall clock, which the pods' times go by, is ahead of `now`
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +63,11 @@ def tend(record: HeadRecord, sight: Sight) -> HeadStep:
     if head is None and record.uid:
         return _lose(record, sight, None, "its pod was deleted")
     if head is None:
-        going = [p for p in sight.heads if not p.deleted_at or sight.now < p.deleted_at + OVERDUE_S]
+        going = [
+            p
+            for p in sight.heads
+            if not p.deleted_at or sight.now + sight.skew_s < p.deleted_at + OVERDUE_S
+        ]
         record = replace(record, losses=max(record.losses, sight.restarts_wanted))
         create = not going and sight.now >= record.retry_at
         return HeadStep(record, None, create, tuple(pod for pod in going if not pod.deleted_at))

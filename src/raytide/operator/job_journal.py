@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from raytide import clock
 from raytide.jobs.entrypoint import OutputFilter
 from raytide.jobs.records import CODEC
 from raytide.kube.api import ApiError
@@ -85,7 +86,7 @@ class Journal:
                 if error.status not in (403, 413, 422):
                     raise
                 self.note(f"warning: the log cannot be kept: {error}")  # and must not keep it up
-        fields = {"run": self.run, "begun_with": self.begun_with}
+        fields = {"run": self.run, "begun_with": self.begun_with, "skew_s": clock.skew_s()}
         self._record.write(fields | {"job": CODEC.dump_python(job, mode="json")})
         self.job, self.exists = job, True
 

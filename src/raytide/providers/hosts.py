@@ -250,7 +250,7 @@ class Hosts:
         root = settings.get("RAY_TMPDIR") or settings.get("TMPDIR") or "/tmp"
         file = Path(root, "ray", f"cluster-{name}.state")
         try:
-            rows = json.loads(read_vital(file)) if file.stat().st_uid == os.getuid() else {}
+            rows = json.loads(file.read_bytes()) if file.stat().st_uid == os.getuid() else {}
         except (FileNotFoundError, ValueError):
             return {}
         ours = {tags.TAG_CLUSTER_NAME: name}

@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from raytide import clock
 from raytide.bootstrap import docker, sync
 from raytide.bootstrap.node import Node, home_of
 from raytide.bootstrap.shell import MAX_DROPS, Shell, UnreachableError
@@ -132,7 +133,7 @@ def _find_head(site: Site, order: Order) -> Machine:
             f"The head has stopped ({head.detail}). Start it, or run `raytide down`."
         )
     launch = notes.read(site.directory, "launch")
-    is_unlisted = launch and time.time() < launch["at"] + cloud.listing_lag_s
+    is_unlisted = launch and clock.now() < launch["at"] + cloud.listing_lag_s
     if head is None:
         _launch_head(site, launch["token"] if is_unlisted else f"{site.uid}-{order.id}", deadline)
     while not (head and site.door(head)):
@@ -161,7 +162,7 @@ def _launch_head(site: Site, token: str, deadline: float) -> None:
     is_first = notes.read(site.directory, "launch").get("token") != token
     while True:
         # First, so that a teardown looks for a head that no listing shows yet.
-        notes.write(site.directory, "launch", {"token": token, "at": time.time()})
+        notes.write(site.directory, "launch", {"token": token, "at": clock.now()})
         try:
             result = site.cloud.launch(LaunchRequest(token, config.head, (claim,), marks))[claim]
             outcome, detail = result.outcome, result.detail

@@ -119,7 +119,7 @@ def _free_hosts(site: Site, hosts: Hosts) -> tuple[Ledger, list[str]]:
 
 def _find_head(site: Site) -> Machine | None:
     launched_at = notes.read(site.directory, "launch").get("at", 0.0)
-    while not (head := site.find_head()) and time.time() < launched_at + site.cloud.listing_lag_s:
+    while not (head := site.find_head()) and clock.now() < launched_at + site.cloud.listing_lag_s:
         time.sleep(POLL_S)
     return head
 

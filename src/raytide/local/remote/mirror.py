@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable
 
 from raytide import clock
@@ -53,10 +54,10 @@ def take(directory: ClusterDir, line: bytes) -> Beat | None:
     if message["changes"] and any(message["changes"].values()):
         with contextlib.closing(open_for_control(directory.store)) as store:
             store.absorb(message["changes"])
-    if "now" in message:  # a head of an earlier release sends neither this nor `stale_s`
-        ahead_s = message["now"] - clock.now()
-        if abs(ahead_s - notes.clock_ahead_s(directory)) > CLOCK_TOLERANCE_S:
-            notes.write(directory, "clock", {"ahead_s": round(ahead_s)})
+    # A head of an earlier release sends neither `now` nor `stale_s`, and goes by the wall clock.
+    ahead_s = message.get("now", time.time()) - clock.now()
+    if abs(ahead_s - notes.clock_ahead_s(directory)) > CLOCK_TOLERANCE_S:
+        notes.write(directory, "clock", {"ahead_s": round(ahead_s)})
     beat = message["beat"] | {"stale_s": message.get("stale_s")}
     if notes.read(directory, "beat") == beat:
         os.utime(directory.path / "beat.json")
