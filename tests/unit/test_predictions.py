@@ -1,5 +1,7 @@
 """The resources and labels that a type's nodes are expected to join with."""
 
+from types import SimpleNamespace
+
 import pytest
 from ray._private.accelerators import get_all_accelerator_resource_names
 from ray.autoscaler._private.kuberay.utils import (
@@ -10,7 +12,9 @@ from ray.autoscaler._private.kuberay.utils import (
 from raytide.config.demand import read_demand
 from raytide.config.manifests.detection import DEVICES, GKE_TOPOLOGY, GKE_TPU
 from raytide.lifecycle.dry_run import dry_run
+from raytide.lifecycle.sizes import observed_types
 from raytide.model.labels import ACCELERATOR_TYPE, MARKET_TYPE, REGION, ZONE
+from raytide.model.observed import ObservedType
 from raytide.model.resources import ACCELERATORS
 from tests.manifests import cluster, group, legacy, template
 from tests.unit.test_manifests import ray, read
@@ -123,6 +127,14 @@ def test_a_machine_is_launched_for_the_label_of_its_gpu():
     config = on_cloud(AWS, {"InstanceType": "g5.xlarge"})
     assert launched_for(config, f"GPU=1 on {ACCELERATOR_TYPE}=A10G") == 1
     assert launched_for(config, f"GPU=1 on {ACCELERATOR_TYPE}=T4") == 0
+
+
+def test_the_labels_that_workers_join_with_replace_the_predicted_ones():
+    tpu = pod({"google.com/tpu": 4}, {GKE_TPU: "tpu-v6e-slice", GKE_TOPOLOGY: "4x4"})
+    config = with_pod(tpu, numOfHosts=4)
+    seen = ObservedType("", config.worker_types["w"].amounts, labels=(("a", "b"),))
+    node_type = observed_types(SimpleNamespace(config=config, observed={"w": seen}))["w"]
+    assert dict(node_type.ray_labels).keys() == {"a", "ray.io/node-group", "ray.io/tpu-worker-id"}
 
 
 def test_predictions_leave_the_fingerprints_of_running_workers_as_they_were():

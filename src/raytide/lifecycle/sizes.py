@@ -13,6 +13,7 @@ from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.replicas import Unit, units_of
 from raytide.model.claims import PENDING, Claim, Phase
 from raytide.model.config import ClusterConfig, NodeType
+from raytide.model.labels import TPU_WORKER_ID
 from raytide.model.observed import ObservedType
 from raytide.model.plan import EventKind, Waiting
 from raytide.model.ray import NodeStatus, RayNode
@@ -187,7 +188,11 @@ def _as_observed(
 ) -> NodeType:
     unmeasured = (pair for pair in declared.amounts if not is_portable(pair[0]))
     amounts = tuple(sorted((*amounts, *unmeasured)))
-    return replace(declared, amounts=amounts, labels=labels or declared.labels)
+    if not labels:  # older heads report none
+        return replace(declared, amounts=amounts)
+    # What was seen replaces what was predicted, except for the label of a slice's first host.
+    predicted = tuple(pair for pair in declared.predicted_labels if pair[0] == TPU_WORKER_ID)
+    return replace(declared, amounts=amounts, labels=labels, predicted_labels=predicted)
 
 
 def unknown_resources(config: ClusterConfig, node_type: NodeType) -> list[str]:
