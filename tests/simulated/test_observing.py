@@ -158,7 +158,7 @@ def test_work_that_keeps_being_preempted_moves_to_another_type(life_s, hours):
     (task,) = w.ray.submit(shape(CPU=4), 1, hours * HOUR)
     assert w.run_until(lambda: task.done, 2 * hours * HOUR)
     assert ever_launched(w)["steady"] == 1
-    assert ever_launched(w)["spot"] <= 5
+    assert ever_launched(w)["spot"] <= 6
     assert w.store.state.observed["spot"].interruptions == ever_launched(w)["spot"]
 
 

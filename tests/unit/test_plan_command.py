@@ -2,8 +2,10 @@ import json
 
 import pytest
 
-from raytide import ConfigError
+from raytide import ConfigError, load_config
+from raytide.cli import plan
 from raytide.config.demand import read_demand
+from raytide.lifecycle.dry_run import dry_run
 from tests.support import ROOT, demand, group, where
 
 CLUSTER, DEMAND = ROOT / "examples/cluster.yaml", ROOT / "examples/demand.txt"
@@ -98,3 +100,19 @@ def test_plan_says_what_would_happen_without_a_type(cli):
     assert json.loads(cli(*arguments, "--without", "large").stdout)["launch"] == {"small": 4}
     typo = cli(*arguments, "--without", "larg")
     assert (typo.returncode, "Did you mean `large`" in typo.stderr) == (2, True)
+
+
+def test_an_amount_that_the_file_leaves_out_is_called_unknown(tmp_path):
+    file = tmp_path / "hosts.yaml"
+    file.write_text(
+        "cluster_name: t\nauth: {ssh_user: u}\n"
+        "provider: {type: local, head_ip: 192.0.2.1, worker_ips: [192.0.2.2]}\n"
+    )
+    result = describe_plan(load_config(file), "CPU=1")
+    assert not result["waiting"]
+    assert result["unknown_resources"] == {"local.cluster.node": ["CPU"]}
+    assert "How much CPU a local.cluster.node worker has is unknown" in plan._page(result)
+
+
+def describe_plan(config, text):
+    return plan._describe(config, dry_run(config, read_demand([text]).demands, (), ()))

@@ -11,6 +11,7 @@ from raytide.config.fields import nearest
 from raytide.errors import UsageError
 from raytide.lifecycle.dry_run import dry_run
 from raytide.lifecycle.scale_up import reason_to_launch
+from raytide.lifecycle.sizes import guessed_resources
 from raytide.local.view import describe_reason, describe_waiting
 from raytide.model.config import ClusterConfig
 from raytide.model.reasons import SERVED, Why
@@ -48,6 +49,7 @@ def _describe(config: ClusterConfig, solution: Solution) -> render.Json:
         "price_per_hour": round(workers + config.head.price_per_hour, 6),
         "head_price_per_hour": config.head.price_per_hour,
         "estimated_prices": [t.name for t in used if t.price_is_estimate and t.price_per_hour],
+        "unknown_resources": guessed_resources(config, solution.purchases),
         "nodes": [
             {
                 "type": purchase.node_type,
@@ -81,6 +83,11 @@ def _page(result: render.Json) -> str:
     if rows:
         cells = [(name, f"{n:,}", money(n * price), why) for name, n, price, why in rows]
         blocks.append(render.table(("TYPE", "WORKERS", "PRICE/H", "EACH"), cells))
+    for name, unknown in result["unknown_resources"].items():
+        blocks.append(
+            f"How much {' and '.join(unknown)} a {name} worker has is unknown, as the file does "
+            "not say. This plan assumes enough. One would be launched first, to find out."
+        )
     if result["on_head"]:
         blocks.append(
             "The head would hold " + ", ".join(map(render.request, result["on_head"])) + "."

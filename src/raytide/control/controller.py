@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 
 from raytide import clock as steady
 from raytide.control import reporting
-from raytide.control.calls import Call, Calls, Runner
+from raytide.control.calls import MAX_HUNG_CALLS, Call, Calls, Runner
 from raytide.control.observer import LIST, READ, Observer
 from raytide.control.passes import DRAIN, LAUNCH, REPORT, TERMINATE, Listener, Pass
 from raytide.control.recorder import Recorder
@@ -29,7 +29,6 @@ from raytide.planning.solve import solve
 from raytide.store import MAX_EVENTS, Store, StoreError
 
 MOVING = (Phase.LAUNCHING, Phase.STARTING, Phase.TERMINATING)
-MAX_ABANDONED_CALLS = 200
 RETRY_STORE_S = 1.0
 DECIDERS = {Mode.SCALING: decide, Mode.READ_ONLY: watch, Mode.DRY_RUN: advise}
 
@@ -129,7 +128,7 @@ class Controller:
         """
         now = self._clock()
         ended = self._calls.collect(now)
-        if self._calls.abandoned > MAX_ABANDONED_CALLS:
+        if self._calls.abandoned >= MAX_HUNG_CALLS:
             raise ClusterError("too many calls are hung; starting afresh to be rid of them")
         news = [self._take(call) for call in ended]
         if any(news) or not self._until_tick(now):

@@ -204,6 +204,21 @@ def unknown_resources(config: ClusterConfig, node_type: NodeType) -> list[str]:
     return [name for name in measured if name not in stated]
 
 
+def guessed_resources(
+    config: ClusterConfig, purchases: tuple[Purchase, ...]
+) -> dict[str, list[str]]:
+    """By type: the unknown resources that a plan for a new cluster counts on."""
+    asked: dict[str, set[str]] = {}
+    for purchase in purchases:
+        for share in purchase.shares:
+            asked.setdefault(purchase.node_type, set()).update(dict(share.demand.shape.resources))
+    return {
+        name: sorted(unknown)
+        for name, names in asked.items()
+        if (unknown := names & {*unknown_resources(config, config.worker_types[name])})
+    }
+
+
 def hoped_types(draft: Draft, asked: Set[str]) -> dict[str, NodeType]:
     """The types that may have more than is known of them, as they would be at best."""
     hoped = {}
