@@ -1,4 +1,4 @@
-"""What `request_resources` asks for: a floor under the cluster's size, which outlives its driver."""
+"""What `request_resources` asks for: a floor under the size of the cluster."""
 
 from dataclasses import dataclass
 

@@ -14,7 +14,7 @@ from raytide.errors import ClusterError
 from raytide.model.demand import Demand
 from raytide.model.ray import Drivers, RayReport, RayState
 from raytide.model.releases import lack_of_token
-from raytide.raylink import console, encode, legacy
+from raytide.raylink import console, encode, legacy, library_actors
 from raytide.raylink.access import Access
 from raytide.raylink.channel import Channel, HeadReplacedError
 from raytide.raylink.decode import NodeDecoder, decode_state
@@ -43,6 +43,7 @@ class GcsLink:
         self._version: str | None = None
         self._report: RayReport | None = None
         self._drivers = Drivers()
+        self._has_only_library_actors = False
         self._next_driver_check = self._next_status = 0.0
 
     @property
@@ -77,6 +78,8 @@ class GcsLink:
         state = self._with_version(self._with_legacy_floor(state))
         if presence.is_ours:
             self._speak(state)
+        if with_drivers and self._has_only_library_actors:
+            state = library_actors.with_idle_head(state)
         drivers = self._drivers if with_drivers else None
         return replace(state, rival=presence.has_rival, drivers=drivers)
 
@@ -184,6 +187,10 @@ class GcsLink:
         # The dashboard attaches drivers of its own, which never leave.
         jobs = [j for j in self._jobs(head_id) if not j.config.ray_namespace.startswith(RAYS_OWN)]
         self._drivers = Drivers(attached=sum(not job.is_dead for job in jobs), ever=len(jobs))
+        self._has_only_library_actors = (
+            not self._drivers.attached
+            and library_actors.are_the_only_actors(self._channel, head_id)
+        )
         self._next_driver_check = self._clock() + DRIVER_CHECK_S
 
     def _jobs(self, head_id: str) -> Any:
