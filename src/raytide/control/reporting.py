@@ -20,6 +20,7 @@ def ray_report(plan: Plan, config: ClusterConfig, ray: RayState) -> RayReport:
         t if t.max_workers <= config.max_workers else replace(t, max_workers=config.max_workers)
         for t in (plan.types or config.worker_types).values()
     ]
+    floor = plan.state.floor
     return RayReport(
         head_id=ray.head_id,
         node_types=(replace(config.head, min_workers=1, max_workers=1), *workers),
@@ -33,6 +34,7 @@ def ray_report(plan: Plan, config: ClusterConfig, ray: RayState) -> RayReport:
             and w.reason.code is Why.NO_TYPE_FITS
             and not w.demand.shape.where
         ),
+        expired_floor=floor.bundles if floor and floor.expired_at is not None else (),
         joined=tuple(
             (view.claim.node_id, view.claim.node_type)
             for view in plan.nodes
@@ -71,6 +73,10 @@ class StatusWriter:
             ),
             max_price_per_hour=config.policy.max_price_per_hour,
             max_total_cost=config.policy.max_total_cost,
+            floor=plan.state.floor,
+            floor_timeout_s=(
+                config.policy.request_resources_timeout_s if self._mode is Mode.SCALING else None
+            ),
             mode=self._mode,
             capacity=self._sums[0],
             used=self._sums[1],

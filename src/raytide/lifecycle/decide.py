@@ -7,6 +7,7 @@ from raytide.lifecycle.budget import follow_prices, watch_spending
 from raytide.lifecycle.deadlines import enforce_deadlines
 from raytide.lifecycle.dispatch import close_batches, dispatch_launches, dispatch_terminations
 from raytide.lifecycle.draft import Draft
+from raytide.lifecycle.floor import follow_floor
 from raytide.lifecycle.health import follow_readiness
 from raytide.lifecycle.interruptions import count_interruptions
 from raytide.lifecycle.machines import evict, match_machines, notice_losses
@@ -96,6 +97,7 @@ def _plan(draft: Draft, scaling: Scaling) -> Plan:
         stalls=draft.stalls,
         notices=draft.notices,
         ledger=bill(draft),
+        floor=follow_floor(draft),
         teardown=draft.teardown,
         teardown_reason=draft.teardown_reason,
     )

@@ -9,6 +9,7 @@ from raytide.lifecycle.draft import Draft
 from raytide.model.claims import Claim, Phase
 from raytide.model.config import NodeType
 from raytide.model.demand import Purpose, Share, selects
+from raytide.model.floor import FLOOR_ADVICE
 from raytide.model.reasons import Reason, Why
 from raytide.planning.problem import Purchase
 
@@ -94,8 +95,7 @@ def reason_for(shares: tuple[Share, ...]) -> Reason:
     more = f" and {len(parts) - SHARES_SHOWN} more" if len(parts) > SHARES_SHOWN else ""
     text = f"for {', '.join(parts[:SHARES_SHOWN])}{more}"
     if floor and not groups:
-        advice = "That request outlives its driver. Clear it with request_resources(num_cpus=0)."
-        return Reason(Why.FLOOR, text, advice)
+        return Reason(Why.FLOOR, text, FLOOR_ADVICE)
     if purposes == {Purpose.SPARE}:
         return Reason(Why.SPARE, text, "Lower policy.spare to let it go.")
     if not groups and Purpose.WORK not in purposes:

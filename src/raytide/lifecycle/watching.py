@@ -6,6 +6,7 @@ from dataclasses import replace
 from raytide.lifecycle.budget import follow_prices
 from raytide.lifecycle.decide import bill, decide
 from raytide.lifecycle.draft import Draft
+from raytide.lifecycle.floor import observe_floor
 from raytide.model import provider as tags
 from raytide.model.claims import LEAVING, Claim, Phase, hourly_price
 from raytide.model.config import ClusterConfig
@@ -90,7 +91,12 @@ def _consider(snapshot: Snapshot, planner: Planner) -> tuple[Plan, Plan]:
     if ray := snapshot.fresh_ray:
         _mirror(draft, ray)
     follow_prices(draft)
-    state = State(claims=draft.claims, observed=draft.observed, ledger=bill(draft))
+    state = State(
+        claims=draft.claims,
+        observed=draft.observed,
+        ledger=bill(draft),
+        floor=observe_floor(snapshot),
+    )
     ours = {tags.TAG_KIND: "worker", tags.TAG_UID: snapshot.uid}
     in_charge = replace(
         snapshot,

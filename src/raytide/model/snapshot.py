@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from raytide.model.claims import Backoff, Batch, Claim, Trial
 from raytide.model.config import ClusterConfig
 from raytide.model.demand import Shape
+from raytide.model.floor import Floor
 from raytide.model.ledger import Ledger
 from raytide.model.observed import ObservedType, Stall
 from raytide.model.provider import LaunchResult, Machine
@@ -29,6 +30,7 @@ class State:
     teardown: bool = False
     teardown_reason: str = ""  # if a policy began it
     rebuilt_at: float = 0.0  # when an earlier store was found to be lost
+    floor: Floor | None = None  # the request_resources call that stands
 
 
 @dataclass(frozen=True, slots=True)

@@ -154,6 +154,9 @@ class SimRay:
     def report(self, report: RayReport) -> None:
         self._answer(report.head_id)
         self.last_report = report
+        if self.floor and self.floor == report.expired_floor:
+            self.floor = ()
+            self._stir()
 
     def _answer(self, head_id: str) -> None:
         if not self.reachable or head_id != self.head_id:
