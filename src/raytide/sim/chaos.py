@@ -199,11 +199,11 @@ class Chaos:
 
     def _finish_work(self) -> None:
         """A type that was set aside may not be tried again for hours."""
-        world = self.world
-        world.run_until(
-            lambda: world.controller.state.teardown or all(task.done for task in self._tasks),
-            FINISH_WITHIN_S,
-        )
+        world, deadline = self.world, self.world.timeline.now + FINISH_WITHIN_S
+        while world.timeline.now < deadline and not world.controller.state.teardown:
+            if all(task.done for task in self._tasks):
+                return
+            world.run(60)
 
     def _settle(self) -> None:
         self._finish_work()

@@ -55,6 +55,7 @@ class VirtualRunner:
             try:
                 value = work()
             except HangError:
+                self._timeline.at(max(call.deadline, self._timeline.now), stop_waiting)
                 return
             except OSError as failure:  # the only kind that simulated servers raise on purpose
                 error = failure
@@ -62,6 +63,9 @@ class VirtualRunner:
 
         def finish(value: Any, error: Exception | None) -> None:
             done(value, error)
+            stop_waiting()
+
+        def stop_waiting() -> None:
             self.has_news = True
             self.unanswered -= 1
 
