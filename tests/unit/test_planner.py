@@ -126,7 +126,9 @@ def test_an_impossible_group_names_its_limit_and_does_not_hold_up_a_possible_one
     assert bought(solution) == {"cpu2": 2}
     assert reasons(solution) == [(3, "at_limit"), (2, "on_its_way")]
     assert "max_workers of cpu2 (2)" in solution.waiting[0].reason.text
-    assert solution.waiting[0].reason.advice == "Raise that limit, or make the group smaller."
+    advice = solution.waiting[0].reason.advice
+    assert advice.startswith("Raise max_workers of cpu2")
+    assert advice.endswith("or make the group smaller.")
 
 
 def test_a_partly_placed_group_keeps_off_the_nodes_that_it_is_on():

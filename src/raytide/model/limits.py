@@ -26,6 +26,7 @@ class LimitKeys:
     types: tuple[tuple[str, tuple[Setting, ...]], ...] = ()
     max_price_per_hour: str = "policy.max_price_per_hour"
     max_total_cost: str = "policy.max_total_cost"
+    gpu_nodes_for_cpu_work: str = "policy.gpu_nodes_for_cpu_work"
 
     def of_cluster(self, max_workers: int) -> tuple[Setting, ...]:
         return (cluster_limit(max_workers),) if self.cluster is None else self.cluster

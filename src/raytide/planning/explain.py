@@ -2,23 +2,28 @@
 
 import numpy as np
 
-from raytide.model.config import NodeType
 from raytide.model.demand import selects
-from raytide.model.reasons import Reason, SharedLimit, Why
+from raytide.model.reasons import Reason, Why
 from raytide.model.resources import describe_amount
-from raytide.model.text import money
-from raytide.planning.problem import Problem
+from raytide.planning.limits import WAIT, why_not_launched
 from raytide.planning.rack import Rack
 from raytide.planning.space import Mask, Space
 
-TYPES_SHOWN = 3
 LIMITED = (Why.AT_LIMIT, Why.OVER_BUDGET)
 
 
 def why_unplaced(
-    rack: Rack, options: list[int], domain: Mask | None = None, domain_label: str = ""
+    rack: Rack,
+    options: list[int],
+    domain: Mask | None = None,
+    domain_label: str = "",
+    copies: int = 1,
+    otherwise: str = WAIT,
 ) -> Reason:
-    """`rack` is as it stood when none of the request's `options` could be placed."""
+    """`rack` is as it stood when none of the request's `options` could be placed.
+
+    A group lacks nodes for so many `copies` at once. `otherwise` is the advice that needs no edit.
+    """
     space = rack.space
     fits = (space.fit[:, options] > 0).any(axis=1)
     if domain is not None and fits.any() and not (fits & domain[: space.types]).any():
@@ -30,49 +35,17 @@ def why_unplaced(
         fits &= ~space.has_gpu
         if not fits.any():
             text = "only types with an accelerator fit it, and it asks for none"
-            advice = "Add a type without one, or set policy.gpu_nodes_for_cpu_work: last_resort."
+            key = space.problem.limit_keys.gpu_nodes_for_cpu_work
+            advice = f"Add a type without one, or set {key}: last_resort."
             return Reason(Why.GPU_RESERVED, text, advice)
     if fits.any():
-        return _why_not_launched(rack, np.flatnonzero(fits)[np.argsort(space.cost[fits])].tolist())
+        types = np.flatnonzero(fits)[np.argsort(space.cost[fits])]
+        fit = space.fit[:, options].max(axis=1)[types]
+        return why_not_launched(rack, types, fit, copies, otherwise)
     if any(_fits_a_present_node(space, item) for item in options):
         text = "only nodes that are already there can hold it, and they are in use"
         return Reason(Why.NODES_BUSY, text, "Wait, or add a worker type that fits it.")
     return _why_no_type(space, options[-1])
-
-
-def _why_not_launched(rack: Rack, types: list[int]) -> Reason:
-    problem = rack.space.problem
-    offers = [problem.offers[kind] for kind in types]
-    held_back = next((offer.held_back for offer in offers if offer.held_back), None)
-    full = rack.overall_room < rack.space.hosts[types].min()
-    if held_back and not full:
-        return held_back
-    in_stock = (rack.type_room >= rack.space.hosts)[types]
-    dear = in_stock & (rack.affordable < rack.space.hosts)[types]
-    if dear.any() and not full:
-        return _why_too_dear(problem, offers[int(dear.argmax())].node_type)
-    if held_back or in_stock.any():
-        text = f"it needs more workers than the cluster's max_workers: {problem.max_workers}"
-        return Reason(
-            Why.AT_LIMIT,
-            text,
-            "Raise max_workers, or wait for running work to end.",
-            SharedLimit.WORKERS,
-        )
-    limits = [f"{o.node_type.name} ({o.node_type.max_workers})" for o in offers[:TYPES_SHOWN]]
-    more = f" and {len(offers) - TYPES_SHOWN} more" if len(offers) > TYPES_SHOWN else ""
-    text = f"it needs more workers than max_workers of {', '.join(limits)}{more}"
-    advice = f"Raise max_workers of {offers[0].node_type.name}, or wait for running work to end."
-    return Reason(Why.AT_LIMIT, text, advice)
-
-
-def _why_too_dear(problem: Problem, cheapest: NodeType) -> Reason:
-    price, cap = cheapest.price_per_hour * cheapest.hosts, problem.max_price_per_hour or 0.0
-    text = f"{cheapest.name}, at {money(price)}/h, would exceed max_price_per_hour: {money(cap)}"
-    if price > cap:
-        return Reason(Why.OVER_BUDGET, text, "Raise policy.max_price_per_hour.")
-    advice = "Raise policy.max_price_per_hour, or wait for running work to end."
-    return Reason(Why.OVER_BUDGET, text, advice, SharedLimit.PRICE)
 
 
 def _fits_a_present_node(space: Space, item: int) -> bool:

@@ -39,7 +39,8 @@ def place_fairly(start: Packing) -> tuple[Packing, Squeeze | None]:
                 if squeeze := _squeeze(before, requests[: rank + 1]):
                     packing.rack.overall_room = 0  # the places that are free are saved for it
         packing.place_work()
-    return packing, squeeze
+    # Nobody has to give way if there is room for all after all.
+    return packing, None if packing.repack_work(start, all_or_none=bool(squeeze)) else squeeze
 
 
 def _is_limited(packing: Packing) -> bool:

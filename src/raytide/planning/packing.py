@@ -10,7 +10,9 @@ from raytide.model.reasons import Reason, Why
 from raytide.planning.earmarks import Earmarks
 from raytide.planning.explain import LIMITED, why_unplaced
 from raytide.planning.rack import Rack
+from raytide.planning.repacking import repacked
 from raytide.planning.shopping import Buyer, first_fit, shop
+from raytide.planning.shortfall import shortfall
 from raytide.planning.space import Ints, Mask, Space
 
 
@@ -71,7 +73,25 @@ class Packing:
     def place_floor(self) -> None:
         if self.space.items.floor:
             self.rack.vacate()
-            self._place_options(self.space.items.floor, [])
+            start, floor = self.rack.copy(), self.space.items.floor
+            self._place_options(floor, [])
+            if short := shortfall(start, self.rack, floor):
+                self.rack = repacked(start, self.rack, short.requests) or self.rack
+
+    def repack_work(self, start: "Packing", all_or_none: bool) -> bool:
+        """If work was left out, look for a packing from `start` that has room for all of it.
+
+        Requests that no packing could place are passed over, unless `all_or_none` is set.
+        """
+        short = shortfall(start.rack, self.rack, self.space.items.work, self.refused_groups)
+        if not short or (all_or_none and not short.has_all):
+            return False
+        if (rack := repacked(start.rack, self.rack, short.requests)) is None:
+            return False
+        placed = {request.group for request in short.requests}
+        self.rack = rack
+        self.refused_groups = {g: r for g, r in self.refused_groups.items() if g not in placed}
+        return True
 
     def place_group(self, g: int) -> bool:
         """All of one layout, in the cheapest domain, or nothing."""
@@ -82,7 +102,7 @@ class Packing:
                 left = self._all_of(bundles)
                 rack = self._place(self.rack.copy(), left, domain)
                 if left.any():
-                    failures.append((int(left.sum()), rack, np.flatnonzero(left), domain, layout))
+                    failures.append((int(left.sum()), rack, left, domain, layout.domain_label))
                     continue
                 trespass = 0 if domain is None else self._earmarks.trespass(rack, bundles)
                 successes.append(((rack.cost, trespass), rack))
@@ -92,17 +112,28 @@ class Packing:
                 _, self.rack = min(successes, key=lambda success: success[0])
                 self.placed_groups.add(g)
                 return True
-        _, rack, unplaced, domain, layout = min(failures, key=lambda failure: failure[0])
-        reasons = [why_unplaced(rack, [int(i)], domain, layout.domain_label) for i in unplaced]
-        reason = max(reasons, key=lambda reason: reason.code is Why.NO_TYPE_FITS)
-        if reason.code in LIMITED:
-            idle, left = self.rack.copy(), self._all_of(self.space.items.groups[g][0])
-            idle.vacate()
-            self._place(idle, left, domain)
-            if left.any():  # so waiting would not help
-                reason = replace(reason, advice="Raise that limit, or make the group smaller.")
-        self.refused_groups[g] = reason
+        _, rack, left, domain, label = min(failures, key=lambda failure: failure[0])
+        self.refused_groups[g] = self._why_refused(g, rack, left, domain, label)
         return False
+
+    def _why_refused(
+        self, g: int, rack: Rack, left: Ints, domain: Mask | None, label: str
+    ) -> Reason:
+        """`rack` and `left` are as they stood after the attempt that came nearest."""
+        reasons = {
+            item: why_unplaced(rack, [item], domain, label, int(left[item]))
+            for item in np.flatnonzero(left).tolist()
+        }
+        item = max(reasons, key=lambda item: reasons[item].code is Why.NO_TYPE_FITS)
+        if reasons[item].code in LIMITED:
+            idle, rest = self.rack.copy(), self._all_of(self.space.items.groups[g][0])
+            idle.vacate()
+            self._place(idle, rest, domain)
+            if rest.any():  # so waiting would not help
+                advice = "make the group smaller"
+                reason = why_unplaced(rack, [item], domain, label, int(left[item]), advice)
+                return replace(reason, shared_limit=None)
+        return reasons[item]
 
     def _is_plain(self, g: int) -> bool:
         layouts, bundles = self.space.problem.groups[g].layouts, self.space.items.groups[g][0]

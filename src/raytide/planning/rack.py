@@ -1,6 +1,7 @@
 """Nodes and what has been put on them. A row stands for any number of identical nodes."""
 
 import copy
+from collections import Counter
 
 import numpy as np
 
@@ -17,6 +18,7 @@ class Rack:
         self.space = space
         self.source = np.arange(space.types, len(space.total), dtype=np.int64)
         self.count = np.array([s.count for s in problem.supply], dtype=np.int64)
+        self.capacity = space.free  # by source: what a node offers before anything is put on it
         self.free = space.free[self.source]
         self.devices = gpus.devices_of(self.free[:, 0], space.gpu_width)
         self.barred = np.zeros((len(self.source), len(space.apart_groups)), dtype=np.bool_)
@@ -51,6 +53,21 @@ class Rack:
         return np.minimum(most, UNBOUNDED).astype(np.int64)
 
     @property
+    def bought(self) -> Ints:
+        """By type."""
+        new = self.source < self.space.types
+        return np.bincount(self.source[new], self.count[new], self.space.types).astype(np.int64)
+
+    @property
+    def placed(self) -> Counter[int]:
+        """The copies of each item."""
+        placed = Counter[int]()
+        for count, load in zip(self.count.tolist(), self.loads, strict=True):
+            for item, copies in load:
+                placed[item] += count * copies
+        return placed
+
+    @property
     def cost(self) -> float:
         new = self.source < self.space.types
         return float(self.space.cost[self.source[new]] @ self.count[new])
@@ -65,7 +82,7 @@ class Rack:
         self, item: int, wanted: int, rows: Mask | None = None, each: Ints | None = None
     ) -> int:
         """Fill the first of `rows` that fit, up to `each` a node. Returns how many were placed."""
-        copies = np.minimum(self._copies(item), wanted)
+        copies = np.minimum(self.copies(item), wanted)
         if rows is not None:
             copies *= rows
         if each is not None:
@@ -82,9 +99,7 @@ class Rack:
     def buy(self, types: Ints, counts: Ints, copies: Ints, items: Ints) -> Ints:
         """Add nodes that each hold their row of `copies` of `items`. Returns what is placed."""
         space, need, apart = self.space, self.space.need[items], self.space.apart[items]
-        np.subtract.at(self.type_room, types, counts)
-        self.overall_room -= int(counts.sum())
-        self.price += float(space.price[types] @ counts)
+        self.charge(types, counts)
         devices = gpus.devices_of(space.total[types, 0], space.gpu_width)
         if space.gpu_width:
             devices, copies = gpus.load(devices, need[:, 0], copies)
@@ -103,6 +118,12 @@ class Rack:
         placed: Ints = counts @ copies
         return placed
 
+    def charge(self, types: Ints, counts: Ints) -> None:
+        """Count new nodes toward the limits."""
+        np.subtract.at(self.type_room, types, counts)
+        self.overall_room -= int(counts.sum())
+        self.price += float(self.space.price[types] @ counts)
+
     def buy_empty(self, kind: int, count: int) -> None:
         if count:
             nothing = np.zeros((1, 0), dtype=np.int64)
@@ -116,10 +137,11 @@ class Rack:
             for source, load in zip(self.source.tolist(), self.loads, strict=True)
         ]
         self._keep(np.argsort(np.logical_not(stays), kind="stable"))
-        self.free = space.total[self.source]
+        self.capacity, self.free = space.total, space.total[self.source]
         self.devices = gpus.devices_of(self.free[:, 0], space.gpu_width)
 
-    def _copies(self, item: int) -> Ints:
+    def copies(self, item: int) -> Ints:
+        """By row: how many more copies of the item each node holds."""
         space, need = self.space, self.space.need[item]
         copies = np.where(space.selected(self.source, item), UNBOUNDED, 0)
         for column in np.flatnonzero(need):

@@ -62,6 +62,7 @@ class Space:
         self.cost = self._cost([t.priority for t in types])
         self.fit = self._fit()
         self.doubted = np.array([offer.doubted for offer in problem.offers], dtype=np.bool_)
+        self.held_back = np.array([bool(o.held_back) for o in problem.offers], dtype=np.bool_)
         self.shuns_gpu = self._shuns_gpu()
         self.value = self._value()
         # Hardest first. It must not depend on limits, or the same demand would pack differently

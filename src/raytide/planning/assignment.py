@@ -1,0 +1,231 @@
+"""Requests assigned to single nodes, which can be emptied and filled again by first fit.
+
+A `Rack` only ever gains work. This is its counterpart for a search that takes work off again,
+and it uses plain integers because each step of that search touches only a few nodes.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from operator import le
+from typing import NamedTuple
+
+import numpy as np
+
+from raytide.model.resources import UNIT
+from raytide.planning import gpus
+from raytide.planning.rack import Load, Rack
+from raytide.planning.space import UNBOUNDED
+
+# Putting work on a node takes about as long as looking at this many nodes.
+EFFORT_OF_A_PUT = 12
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """The copies of one task, actor or bundle."""
+
+    options: list[int]  # items, in order of preference
+    count: int
+    group: int | None = None
+    domain_label: str = ""
+
+
+class Node(NamedTuple):
+    source: int
+    free: tuple[int, ...]
+    devices: tuple[int, ...]  # what is free on each GPU, if any request takes part of one
+    barred: frozenset[int]  # the STRICT_SPREAD groups that are on it
+    load: Load = ()
+    earlier: Load = ()  # what was placed before these requests, and stays
+
+
+class Assignment:
+    def __init__(self, start: Rack, planned: Rack, requests: list[Request]) -> None:
+        """`planned` is `start` with as many of the requests as a first attempt could place."""
+        self.space, self.requests, self._start = start.space, requests, start
+        space = self.space
+        self._request_of = {i: r for r, request in enumerate(requests) for i in request.options}
+        self._need = {item: tuple(space.need[item].tolist()) for item in self._request_of}
+        sources = np.arange(len(space.total))
+        self._selected = {item: space.selected(sources, item).tolist() for item in self._need}
+        self._free = start.capacity.tolist()
+        self._devices = gpus.devices_of(start.capacity[:, 0], space.gpu_width).tolist()
+        self._hosts, self._price = space.hosts.tolist(), space.price.tolist()
+        self._committed = start.bought.tolist()  # these are bought whether or not they are used
+        self._limit = (start.bought + start.type_room).tolist()
+
+        self.nodes: list[Node] = []
+        self.left = [request.count for request in requests]
+        self.effort = 0  # counts the nodes that were looked at
+        self._used = [0] * space.types
+        self._domains: dict[int | None, str | None] = {}  # by group
+        self._useless = Counter[Node]()  # such nodes are left out of the search
+        self._adopt(planned)
+
+    def copy(self) -> "Assignment":
+        twin = copy.copy(self)
+        twin.nodes, twin.left, twin._used = self.nodes.copy(), self.left.copy(), self._used.copy()
+        twin._domains, twin.effort = self._domains.copy(), 0
+        return twin
+
+    @property
+    def bought(self) -> list[int]:
+        """By type, in whole replicas."""
+        rows = zip(self._used, self._hosts, self._committed, strict=True)
+        return [max(used + -used % hosts, committed) for used, hosts, committed in rows]
+
+    def rivals(self, r: int) -> list[int]:
+        """The indexes of the nodes that could hold the request, if others gave way."""
+        options = self.requests[r].options
+        sources = {
+            source
+            for source in {node.source for node in self.nodes}
+            if any(self._selected[item][source] for item in options)
+            and all(map(le, self._need[options[0]], self._free[source]))
+        }
+        return [k for k, node in enumerate(self.nodes) if node.load and node.source in sources]
+
+    def empty(self, indexes: Iterable[int]) -> None:
+        """Take the requests off these nodes. Those that were bought only for them are given up."""
+        for index in sorted(indexes, reverse=True):
+            node = self.nodes[index]
+            for item, copies in node.load:
+                self.left[self._request_of[item]] += copies
+            if node.source < self.space.types and not node.earlier:
+                self._used[node.source] -= 1
+                del self.nodes[index]
+            elif node.load:
+                self.nodes[index] = self._blank(node.source, node.earlier)
+        if self._domains:
+            begun = {r.group for r, n in zip(self.requests, self.left, strict=True) if n < r.count}
+            self._domains = {g: value for g, value in self._domains.items() if g in begun}
+
+    def place(self, r: int, types: Sequence[int]) -> None:
+        """Put what is left of a request on the first nodes that fit, then on new `types`."""
+        for item in self.requests[r].options:
+            need, selected = self._need[item], self._selected[item]
+            for index, node in enumerate(self.nodes):
+                if not self.left[r]:
+                    return
+                self.effort += 1
+                if selected[node.source] and all(map(le, need, node.free)):
+                    self.nodes[index] = self._put(node, item, self._copies(node, item))
+            for kind in types:
+                while self.left[r] and self.space.fit[kind, item] and self._may_add(kind, item):
+                    node = self._blank(kind)
+                    if not (copies := self._copies(node, item)):
+                        break
+                    self._used[kind] += 1
+                    self.nodes.append(self._put(node, item, copies))
+
+    def as_rack(self) -> Rack:
+        space, rack, bought = self.space, self._start.copy(), self.bought
+        unused = [k for k in range(space.types) for _ in range(bought[k] - self._used[k])]
+        nodes = [*self.nodes, *map(self._blank, unused)]
+        rows = Counter(node._replace(load=tuple(sorted(node.load))) for node in nodes)
+        rows += self._useless
+
+        def table(values: Iterable[Sequence[int]], width: int) -> gpus.Ints:
+            return np.array(list(values), dtype=np.int64).reshape(len(rows), width)
+
+        groups = range(len(space.apart_groups))
+        rack.source = np.array([node.source for node in rows], dtype=np.int64)
+        rack.count = np.array(list(rows.values()), dtype=np.int64)
+        rack.free = table((node.free for node in rows), len(space.names))
+        rack.devices = table((node.devices for node in rows), space.gpu_width)
+        rack.barred = table(([g in node.barred for g in groups] for node in rows), len(groups)) > 0
+        rack.loads = [node.earlier + node.load for node in rows]
+        rack.charge(np.arange(space.types), np.array(bought, dtype=np.int64) - self._start.bought)
+        return rack
+
+    def _adopt(self, planned: Rack) -> None:
+        is_roomy = np.any([planned.copies(item) for item in self._need], axis=0).tolist()
+        for row, load in enumerate(planned.loads):
+            source, count = int(planned.source[row]), int(planned.count[row])
+            if source < self.space.types and not load:
+                continue
+            node = Node(
+                source,
+                tuple(planned.free[row].tolist()),
+                tuple(planned.devices[row].tolist()),
+                frozenset(np.flatnonzero(planned.barred[row]).tolist()),
+                tuple(entry for entry in load if entry[0] in self._request_of),
+                tuple(entry for entry in load if entry[0] not in self._request_of),
+            )
+            if source >= self.space.types and not node.load and not is_roomy[row]:
+                self._useless[node] += count
+                continue
+            self.nodes += [node] * count
+            if source < self.space.types:
+                self._used[source] += count
+            for item, copies in node.load:
+                self._count(source, item, copies * count)
+
+    def _blank(self, source: int, earlier: Load = ()) -> Node:
+        space = self.space
+        present = space.problem.supply[source - space.types].groups if source >= space.types else ()
+        barred = frozenset(space.apart_groups[g] for g in present if g in space.apart_groups)
+        free, devices = tuple(self._free[source]), tuple(self._devices[source])
+        return Node(source, free, devices, barred, (), earlier)
+
+    def _may_add(self, kind: int, item: int) -> bool:
+        space, used, hosts = self.space, self._used[kind], self._hosts[kind]
+        if used < self._committed[kind] or used % hosts:
+            return True  # it is paid for already
+        if used + hosts > self._limit[kind] or (space.has_gpu[kind] and space.shuns_gpu[item]):
+            return False
+        bought = self.bought
+        bought[kind] += hosts
+        self.effort += len(bought)
+        price = sum(count * each for count, each in zip(bought, self._price, strict=True))
+        return sum(bought) <= space.problem.room and price <= space.problem.price_room
+
+    def _copies(self, node: Node, item: int) -> int:
+        r, need = self._request_of[item], self._need[item]
+        request, apart = self.requests[r], int(self.space.apart[item])
+        if request.domain_label:
+            value = dict(self.space.labels[node.source]).get(request.domain_label)
+            if value is None or value != self._domains.get(request.group, value):
+                return 0
+        if apart in node.barred:
+            return 0
+        most = min(
+            (has // n for has, n in zip(node.free, need, strict=True) if n), default=UNBOUNDED
+        )
+        if need[0] and node.devices:
+            pieces = sum(free // min(need[0], UNIT) for free in node.devices)
+            most = min(most, pieces // -(-need[0] // UNIT))
+        return min(most, self.left[r], 1 if apart >= 0 else UNBOUNDED)
+
+    def _put(self, node: Node, item: int, copies: int) -> Node:
+        self.effort += EFFORT_OF_A_PUT
+        if not copies:
+            return node
+        need, apart = self._need[item], int(self.space.apart[item])
+        self._count(node.source, item, copies)
+        return Node(
+            node.source,
+            tuple([has - n * copies for has, n in zip(node.free, need, strict=True)]),
+            _after_taking(node.devices, need[0], copies) if need[0] else node.devices,
+            node.barred | {apart} if apart >= 0 else node.barred,
+            (*node.load, (item, copies)),
+            node.earlier,
+        )
+
+    def _count(self, source: int, item: int, copies: int) -> None:
+        request = self.requests[r := self._request_of[item]]
+        self.left[r] -= copies
+        if request.domain_label:
+            self._domains[request.group] = dict(self.space.labels[source]).get(request.domain_label)
+
+
+def _after_taking(devices: tuple[int, ...], ask: int, copies: int) -> tuple[int, ...]:
+    """The fullest GPU that fits goes first, as in Ray."""
+    piece, wanted, after = min(ask, UNIT), copies * -(-ask // UNIT), []
+    for free in sorted(devices):
+        taken = min(wanted, free // piece)
+        wanted -= taken
+        after.append(free - taken * piece)
+    return tuple(after)

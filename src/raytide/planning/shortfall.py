@@ -1,0 +1,58 @@
+"""Decides whether a packing that left requests out is worth another try, and for which."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from raytide.model.demand import Layout, Strategy
+from raytide.planning.assignment import Request
+from raytide.planning.bounds import Bounds
+from raytide.planning.rack import Rack
+
+
+@dataclass(frozen=True, slots=True)
+class Shortfall:
+    requests: list[Request]  # all that may fit together, whether or not they were placed
+    has_all: bool  # no request was passed over for being impossible even on its own
+
+
+def shortfall(
+    start: Rack, planned: Rack, tasks: list[list[int]], refused: Collection[int] | None = None
+) -> Shortfall | None:
+    """None if nothing was left out, or if the limits provably have no room for it all.
+
+    `tasks` has the options of each. Groups count only if the indexes of the `refused` are given.
+    """
+    space, placed, bounds = start.space, planned.placed, Bounds(start)
+
+    def is_short(request: Request) -> bool:
+        return sum(placed[item] for item in request.options) < request.count
+
+    requests, has_all = [], True
+    for options in tasks:
+        request = Request(options, int(space.wanted[options[0]]))
+        if not is_short(request) or bounds.has_places(request):
+            requests.append(request)
+        elif bounds.homes(request).any():
+            return None
+        else:
+            has_all = False
+    if not refused and not any(map(is_short, requests)):
+        return None
+
+    possible: dict[tuple[Strategy, Layout], bool] = {}  # there may be thousands of equal groups
+    for g, group in enumerate(space.problem.groups if refused is not None else ()):
+        for layout, items in zip(group.layouts, space.items.groups[g], strict=True):
+            bundles = [Request([i], int(space.wanted[i]), g, layout.domain_label) for i in items]
+            if refused and g in refused:
+                if (key := (group.strategy, layout)) not in possible:
+                    possible[key] = bounds.has_room_for_group(bundles)
+                is_chosen = possible[key]
+            else:
+                is_chosen = not any(map(is_short, bundles))
+            if is_chosen:
+                requests += bundles
+                break
+        else:
+            has_all = False
+    short = [r for r, request in enumerate(requests) if is_short(request)]
+    return Shortfall(requests, has_all) if short and bounds.has_capacity(requests, short) else None
