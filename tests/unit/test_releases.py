@@ -8,8 +8,11 @@ import pytest
 from ray.core.generated import autoscaler_pb2 as scaling
 
 from raytide.bootstrap.shell import Shell
+from raytide.config.document import Document
 from raytide.config.load import parse_config
-from raytide.errors import ClusterError
+from raytide.config.manifests.load import check, cluster_spec
+from raytide.errors import ClusterError, ConfigError
+from raytide.kube.names import RAY_CLUSTER
 from raytide.local.remote import applying
 from raytide.local.remote.notes import Order, Restart
 from raytide.model.provider import TAG_UID, Machine
@@ -17,6 +20,7 @@ from raytide.model.releases import release_problems
 from raytide.raylink.access import Access
 from raytide.raylink.channel import Channel
 from raytide.raylink.gcs import GcsLink
+from tests.manifests import cluster
 
 
 @pytest.mark.parametrize(
@@ -70,3 +74,13 @@ def test_up_starts_no_head_that_lacks_the_token_that_the_file_asks_for(
     monkeypatch.setattr(applying.install, "is_installed", lambda *_: False)
     with pytest.raises(ClusterError, match=outcome):
         applying.apply(site, Order("o", Restart.IF_CHANGED, str(tmp_path)), tmp_path / "log")
+
+
+def test_validate_refuses_a_token_with_an_old_ray_version_though_the_operator_can_read_it():
+    def document(version):
+        return Document("", cluster("it", rayVersion=version, authOptions={"mode": "token"}))
+
+    with pytest.raises(ConfigError, match=r"Ray 2\.46\.0 has no token auth"):
+        check(RAY_CLUSTER, document("2.46.0"))
+    assert cluster_spec(document("2.46.0")).config.name == "it"
+    assert check(RAY_CLUSTER, document("2.52.0"))[0] == "it"

@@ -54,6 +54,8 @@ def check(kind: Kind, document: Document) -> tuple[str, ClusterConfig | None, li
         cluster = job.cluster if job else cluster_spec(document)
     for problem in cluster.bad_groups.values() if cluster else ():
         raise ConfigError(problem)
+    if cluster and cluster.token_refusal:
+        raise document.error(["spec"], f"{cluster.token_refusal}.")
     ignored = job.ignored if job else cluster.ignored if cluster else ()
     name = str(document.data["metadata"].get("name", ""))
     return (
