@@ -61,7 +61,7 @@ def test_it_scales_a_head_that_was_started_by_hand(rig, head):
     file.write_text(good.replace("max_workers", "max_wrokers"))
     wait_for(lambda: "max_wrokers" in head.ray_status())
     file.write_text(good)
-    driver.do("request_resources()")
+    assert "1 × {CPU: 1}" in rig.cli("clear-request-resources", "test")
     cluster.wait_for_workers()
     assert "max_wrokers" not in head.ray_status()
 

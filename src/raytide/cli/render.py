@@ -3,7 +3,7 @@
 import json
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from raytide.cli.terminal import one_line, plain, write_result
@@ -13,7 +13,7 @@ from raytide.model.resources import amounts, describe
 from raytide.model.text import duration, money, plural
 
 Json = dict[str, Any]
-NODES_SHOWN, BUNDLES_SHOWN = 40, 3
+NODES_SHOWN, BUNDLES_SHOWN, ALIKE_GROUPS_SHOWN = 40, 3, 3
 MODES = {"read_only": " (read-only)", "dry_run": " (dry run)"}
 
 
@@ -101,7 +101,7 @@ def status_page(status: Json) -> str:
     if status["nodes"]:
         blocks.append(_nodes(status["nodes"]))
     if status["waiting"]:
-        rows = [(request(waiting), waiting["reason"]) for waiting in status["waiting"]]
+        rows = [(text, waiting["reason"]) for text, waiting in _requests(status["waiting"])]
         blocks.append(table(("WAITING", "WHY"), rows))
     if status["request_resources"]:
         blocks.append(_floor(status["request_resources"]))
@@ -136,7 +136,19 @@ def why_page(why: Json) -> str:
 
 
 def waiting_list(waiting: list[Json]) -> str:
-    return "\n".join(_entry(request(one), one) for one in waiting)
+    return "\n".join(_entry(text, one) for text, one in _requests(waiting))
+
+
+def _requests(waiting: list[Json]) -> Iterator[tuple[str, Json]]:
+    """Each request with its text. Many alike groups, such as a sweep's trials, share one entry."""
+    alike: dict[str, list[Json]] = {}
+    for one in waiting:
+        alike.setdefault(json.dumps(one | {"group": bool(one["group"])}), []).append(one)
+    for entries in alike.values():
+        if entries[0]["group"] and len(entries) > ALIKE_GROUPS_SHOWN:
+            yield f"{_counted(entries[0])} in each of {len(entries):,} groups", entries[0]
+        else:
+            yield from ((request(one), one) for one in entries)
 
 
 def _problem(problem: Json) -> str:

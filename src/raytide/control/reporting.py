@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from raytide.model.claims import PENDING
-from raytide.model.config import ClusterConfig
+from raytide.model.config import ClusterConfig, NodeType
 from raytide.model.demand import Purpose
 from raytide.model.plan import NodeView, Plan
 from raytide.model.ray import RayNode, RayReport, RayState
@@ -16,14 +16,10 @@ from raytide.model.status import Mode, NodeLine, Status
 
 def ray_report(plan: Plan, config: ClusterConfig, ray: RayState) -> RayReport:
     untyped = {node.id for node in ray.nodes if not node.node_type}
-    workers = [
-        t if t.max_workers <= config.max_workers else replace(t, max_workers=config.max_workers)
-        for t in (plan.types or config.worker_types).values()
-    ]
     floor = plan.state.floor
     return RayReport(
         head_id=ray.head_id,
-        node_types=(replace(config.head, min_workers=1, max_workers=1), *workers),
+        node_types=_reported_types(plan, config, ray),
         pending=tuple(view.claim for view in plan.nodes if view.claim.phase in PENDING),
         failures=tuple(plan.state.backoffs.items()),
         # Ray may cancel the tasks listed here, and matches them by resources alone.
@@ -41,6 +37,26 @@ def ray_report(plan: Plan, config: ClusterConfig, ray: RayState) -> RayReport:
             if view.claim.node_id in untyped
         ),
     )
+
+
+def _reported_types(plan: Plan, config: ClusterConfig, ray: RayState) -> tuple[NodeType, ...]:
+    """The head and the worker types, from which Ray's libraries work out the largest cluster.
+
+    Ray Train refuses a run that needs more than that, and counts a missing resource as zero. So a
+    type whose memory is not known yet is reported with the head's. Ray Data tells the head's type
+    from the workers' by its size, so that is reported as it is observed.
+    """
+    size = next((portable(node.total) for node in ray.nodes if node.is_head), config.head.amounts)
+    memory = {name: amount for name, amount in size if name == "memory"}
+    workers = [
+        replace(
+            node_type,
+            amounts=tuple(sorted((memory | dict(node_type.amounts)).items())),
+            max_workers=min(node_type.max_workers, config.max_workers),
+        )
+        for node_type in (plan.types or config.worker_types).values()
+    ]
+    return replace(config.head, amounts=size, min_workers=1, max_workers=1), *workers
 
 
 class StatusWriter:

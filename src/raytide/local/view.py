@@ -219,15 +219,15 @@ def describe_scaling(
             for node in status.nodes
         ],
         "waiting": [describe_waiting(waiting) for waiting in status.waiting],
-        "request_resources": describe_floor(status),
+        "request_resources": describe_floor(status, skew_s),
         "problems": [{"topic": topic, "message": text} for topic, text in problems.items()],
     }
 
 
-def describe_floor(status: Status) -> Json | None:
+def describe_floor(status: Status, skew_s: float) -> Json | None:
     if (floor := status.floor) is None:
         return None
-    timeout_s = status.floor_timeout_s
+    since, timeout_s = floor.since + skew_s, status.floor_timeout_s
     return {
         "bundles": [
             {
@@ -237,8 +237,8 @@ def describe_floor(status: Status) -> Json | None:
             }
             for bundle in floor.bundles
         ],
-        "since": floor.since,
-        "expires_at": None if timeout_s is None else floor.since + timeout_s,
+        "since": since,
+        "expires_at": None if timeout_s is None else since + timeout_s,
     }
 
 
