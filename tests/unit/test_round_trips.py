@@ -1,5 +1,6 @@
 """Whatever Raytide prints it reads back, and users' text in it stays text."""
 
+import json
 import random
 import subprocess
 
@@ -11,7 +12,7 @@ from raytide.config.trace import read_trace, write_trace
 from raytide.model.demand import Constraint, Demand, Purpose, Shape, Strategy
 from raytide.model.resources import amounts, quantities
 from raytide.model.trace import Submission
-from tests.support import demand
+from tests.support import ROOT, demand
 
 PIECES = [
     *"aZ7=:,;|#{}\"'\\+-@!.*×é😀 \t\n\r\x00\x7f\x9b\u2028\u202e",
@@ -112,10 +113,21 @@ def test_a_jobs_command_is_shown_on_one_line_that_bash_reads_back():
     words = ["a\nJob x succeeded.", "\x1b]0;é'\\n\x07", "plain é", ""]
     job = {
         **dict.fromkeys(("exit_code", "cost", "kept_until", "problem")),
-        "id": "j", "state": "running", "attempts": [], "startup_seconds": 0, "run_seconds": 0,
-        "command": ["printf", "%s\\0", *words], "target": "demo",
+        "id": "j",
+        "state": "running",
+        "attempts": [],
+        "startup_seconds": 0,
+        "run_seconds": 0,
+        "command": ["printf", "%s\\0", *words],
+        "target": "demo",
     }
     *_, line, _ = render_jobs.page(job).split("\n")
     assert line.isprintable()
     printed = subprocess.check_output(["bash", "-c", line.removeprefix("Command: ")], text=True)
     assert printed.split("\0")[:-1] == words
+
+
+def test_the_planners_reasons_quote_a_resources_name(cli):
+    result = cli("plan", ROOT / "examples/cluster.yaml", "--demand", r'"a\n\u001b[2J"=1', "--json")
+    (entry,) = json.loads(result.stdout)["waiting"]
+    assert r'has "a\n\u001b[2J": 0 of 1' in entry["reason"]

@@ -4,7 +4,7 @@ import numpy as np
 
 from raytide.model.demand import selects
 from raytide.model.reasons import Reason, Why
-from raytide.model.resources import describe_amount
+from raytide.model.resources import describe_amount, describe_name
 from raytide.planning.limits import WAIT, why_not_launched
 from raytide.planning.rack import Rack
 from raytide.planning.space import Mask, Space
@@ -66,7 +66,8 @@ def _why_no_type(space: Space, item: int) -> Reason:
     ]
     closest = int(np.lexsort((space.cost, missing + [len(u) for u in unmet]))[0])
     gaps = [
-        f"has {name}: {describe_amount(name, int(has))} of {describe_amount(name, int(needs))}"
+        f"has {describe_name(name)}: "
+        f"{describe_amount(name, int(has))} of {describe_amount(name, int(needs))}"
         for name, has, needs in zip(space.names, capacity[closest], need, strict=True)
         if has < needs
     ] + [f"does not match {constraint}" for constraint in unmet[closest]]
