@@ -25,7 +25,7 @@ def assert_refused(result, expected, tmp_path):
         (None, "c.yaml: No such file"),
         ("", "c.yaml: the file is empty"),
         (edit("max_workers: 4", "max_worker: 4"), "c.yaml:10:"),
-        (GOOD + "max_workers: 2\n", "c.yaml:11:"),
+        (GOOD + "    price_per_hour: 2\n", "c.yaml:11:"),
         (edit("max_workers: 4", "max_workers: -1"), "c.yaml:10:"),
         (GOOD + "    min_workers: 5\n", "c.yaml:11:"),
         (BOMB, "c.yaml:6:"),
