@@ -15,12 +15,17 @@ from tests.waiting import wait_for
 pytestmark = pytest.mark.slow
 
 A_DOLLAR_A_SECOND = {"head": {"resources": {}, "price_per_hour": 3600}}
-# Raytide's own processes see the wall clock moved by the seconds in a file.
+# Raytide's own code sees the wall clock moved by the seconds in a file. grpcio must not, since it
+# compares Python's clock with the system's.
 STEPPED_CLOCK = """
 import pathlib, sys, time
-if any(argument.split(".")[0] == "raytide" for argument in sys.orig_argv):
-    real, step = time.time, pathlib.Path(__file__).with_name("step")
-    time.time = lambda: real() + float(step.read_text() or 0)
+real, step = time.time, pathlib.Path(__file__).with_name("step")
+
+def stepped():
+    is_ours = str(sys._getframe(1).f_globals.get("__package__")).startswith("raytide")
+    return real() + (float(step.read_text() or 0) if is_ours else 0)
+
+time.time = stepped
 """
 
 
@@ -57,8 +62,9 @@ def test_a_budget_and_a_timeout_hold_on_a_full_disk(rig_on_disk, disk):
     rig, types = rig_on_disk, {"a": kind(3600, CPU=1, least=1)}
     cluster = rig.up(types)
     cluster.wait_for_workers(("a", "idle"))
-    begin(rig, "timed", "--timeout", "5s")
-    cap = limit_spending(rig, cluster, types, more=45)
+    begin(rig, "timed", "--timeout", "6s")
+    rig.wait_for_job("running", "timed_out")
+    cap = limit_spending(rig, cluster, types, more=25)
     disk.fill()
     wait_for(lambda: job(rig, "timed")["reason_code"])
     assert job(rig, "timed")["reason_code"] == "timeout"

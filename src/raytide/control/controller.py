@@ -54,6 +54,7 @@ class Controller:
         runner: Runner,
         resuming: bool,
         clock: Callable[[], float] = steady.now,
+        from_wall: Callable[[float], float] = steady.from_wall,
         planner: Planner = solve,
         seed: str = "",
         mode: Mode = Mode.SCALING,
@@ -64,7 +65,7 @@ class Controller:
         self._uid, self._config, self._tuning = uid, config, tuning
         self._provider, self._link, self._store, self._clock = provider, link, store, clock
         self._calls = Calls(runner)
-        self._observer = Observer(link, provider, self._calls, clock)
+        self._observer = Observer(link, provider, self._calls, clock, from_wall)
         # An unchanged situation is not planned again. A pass can pose four.
         self._planner = lru_cache(maxsize=4)(planner)
         self._seed = seed or secrets.token_hex(8)

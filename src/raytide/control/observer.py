@@ -1,11 +1,11 @@
 """Keeps the latest reading of Ray and the latest listing, and asks for new ones when due."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from raytide.control.calls import Call, Calls
-from raytide.model.provider import Provider
+from raytide.model.provider import Machine, Provider
 from raytide.model.ray import RayLink
 from raytide.model.releases import release_problems
 from raytide.model.snapshot import Listing, Reading
@@ -36,8 +36,14 @@ class _Poll:
 
 class Observer:
     def __init__(
-        self, link: RayLink | None, provider: Provider, calls: Calls, clock: Callable[[], float]
+        self,
+        link: RayLink | None,
+        provider: Provider,
+        calls: Calls,
+        clock: Callable[[], float],
+        from_wall: Callable[[float], float],
     ) -> None:
+        self._from_wall = from_wall
         self._link, self._provider, self._calls, self._clock = link, provider, calls, clock
         self._ray, self._machines = _Poll(), _Poll()
         self.reading: Reading | None = None
@@ -89,6 +95,13 @@ class Observer:
         if not waits[-1]:
             self._machines.running, self._machines.began_at = True, now
             timeout_s = tuning.provider_call_timeout_s
-            self._calls.start(LIST, None, lambda: tuple(self._provider.list()), now, timeout_s)
+            self._calls.start(LIST, None, self._list, now, timeout_s)
         # Whatever was just started wakes the loop when it ends.
         return min(wait or float("inf") for wait in waits)
+
+    def _list(self) -> tuple[Machine, ...]:
+        """A provider gives the time of a preemption by the wall clock."""
+        return tuple(
+            m if m.preempt_at is None else replace(m, preempt_at=self._from_wall(m.preempt_at))
+            for m in self._provider.list()
+        )

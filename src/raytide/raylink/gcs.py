@@ -10,6 +10,7 @@ from typing import Any
 
 from ray.core.generated import autoscaler_pb2 as scaling
 
+from raytide.clock import to_wall
 from raytide.errors import ClusterError
 from raytide.model.demand import Demand
 from raytide.model.ray import Drivers, RayReport, RayState
@@ -102,7 +103,7 @@ class GcsLink:
             node_id=bytes.fromhex(node_id),
             reason=scaling.DRAIN_NODE_REASON_PREEMPTION,
             reason_message=message,
-            deadline_timestamp_ms=max(0, int(deadline * 1000)),
+            deadline_timestamp_ms=max(0, int(to_wall(deadline) * 1000)),
         )
 
     def report(self, report: RayReport) -> None:

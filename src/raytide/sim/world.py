@@ -163,6 +163,7 @@ class World:
             runner=self._runner,
             resuming=self._lives > 1,
             clock=clock.now,
+            from_wall=lambda moment: moment,  # the simulated cloud has no wall clock to be set
             planner=self._plan,
             seed=f"life {self._lives}",
         )
