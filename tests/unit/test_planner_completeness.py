@@ -7,13 +7,15 @@ from random import Random
 import pytest
 
 from raytide.model.config import NodeType
-from raytide.model.demand import Strategy, merged
+from raytide.model.demand import Layout, Strategy, merged
 from raytide.model.policy import GpuNodes
 from raytide.model.reasons import SERVED
 from raytide.model.resources import amounts
+from raytide.planning import packing
 from raytide.planning.problem import Offer, Problem, Supply
 from raytide.planning.solve import solve
-from tests.support import demand, group, where
+from tests.support import bought, demand, group, kind, where
+from tests.support import problem as problem_of
 from tests.unit.checker import check
 from tests.unit.first_fit import REQUEST_ORDERS, TYPE_ORDERS, first_fit
 
@@ -134,6 +136,65 @@ def leaves_work_out(problem):
         or groups != {g.id for g in problem.groups}
         or any(waiting.reason.code not in SERVED for waiting in solution.waiting)
     )
+
+
+BIG_AND_GPU = {
+    "big": kind(0.8, most=1, CPU=8, memory=32 * 2**30),
+    "gpu": kind(1.8, most=3, CPU=8, memory=8 * 2**30, GPU=1),
+}
+RIVALS = (demand(1, CPU=8), demand(1, CPU=1, memory=12 * 2**30))
+SSD_AND_PLAIN = {"ssd": kind(0.1, most=1, CPU=2, ssd=4), "plain": kind(1.9, most=2, CPU=16)}
+
+
+@pytest.mark.parametrize("purpose", ["demands", "floor"])
+def test_a_scarce_type_goes_to_the_request_that_has_no_other(purpose):
+    solution = solve(problem_of(BIG_AND_GPU, **{purpose: RIVALS}))
+    assert bought(solution) == {"big": 1, "gpu": 1}
+
+
+def test_the_gpu_policy_holds_even_if_work_is_then_left_out():
+    solution = solve(problem_of(BIG_AND_GPU, demands=RIVALS, gpu_nodes=GpuNodes.NEVER))
+    assert bought(solution) == {"big": 1}
+
+
+def test_an_impossible_request_does_not_keep_the_others_from_being_placed():
+    too_wide = group("STRICT_SPREAD", demand(9, CPU=1))
+    demands = (*RIVALS, demand(1, CPU=64))
+    solution = solve(problem_of(BIG_AND_GPU, demands=demands, groups=(too_wide,)))
+    codes = [waiting.reason.code for waiting in solution.waiting]
+    assert codes == ["on_its_way", "on_its_way", "no_type_fits", "at_limit"]
+
+
+def test_a_scarce_type_is_found_among_thousands_of_nodes():
+    types = BIG_AND_GPU | {"other": kind(most=5000, seat=1)}
+    solution = solve(problem_of(types, 9000, demands=(*RIVALS, demand(3000, seat=1))))
+    assert bought(solution) == {"big": 1, "gpu": 1, "other": 3000}
+
+
+def test_groups_leave_a_scarce_type_to_the_task_that_needs_it():
+    groups = tuple(group("STRICT_SPREAD", demand(2, CPU=1), name=name) for name in "ab")
+    solution = solve(problem_of(SSD_AND_PLAIN, demands=(demand(1, CPU=1, ssd=1),), groups=groups))
+    assert bought(solution) == {"plain": 2, "ssd": 1}
+
+
+def test_a_group_moves_to_another_domain_as_a_whole_to_make_room():
+    types = {
+        "near": kind(1, most=2, labels={"zone": "a"}, CPU=2, ssd=1),
+        "far": kind(2, most=2, labels={"zone": "b"}, CPU=2),
+    }
+    pair = group("PACK", demand(2, CPU=2), domain="zone")
+    pair = replace(pair, layouts=(*pair.layouts, Layout((demand(1, CPU=64),))))
+    problem = problem_of(types, demands=(demand(1, CPU=2, ssd=1),), groups=(pair,))
+    assert not leaves_work_out(problem)
+
+
+def test_no_search_is_made_when_the_resources_do_not_add_up(monkeypatch):
+    searches = []
+    monkeypatch.setattr(packing, "repacked", lambda *arguments: searches.append(arguments))
+    solve(problem_of(SSD_AND_PLAIN, demands=(demand(20, CPU=1), demand(8, CPU=2))))
+    assert not searches
+    solve(problem_of(BIG_AND_GPU, demands=RIVALS))
+    assert searches
 
 
 def batches(quick, total):

@@ -15,6 +15,7 @@ from raytide.config.cloud_labels import cloud_labels
 from raytide.config.document import Document, is_manifest, parse, parse_all, read_file
 from raytide.config.fields import nearest, validate
 from raytide.config.instance_types import guess_resources
+from raytide.config.limit_keys import limit_keys
 from raytide.config.node_types import fingerprint, price_or_estimate, sized
 from raytide.config.policy import policy_of
 from raytide.config.remote import HostsSection, flags_of, read_remote, with_each_host_once
@@ -42,7 +43,7 @@ def at_home(path: str | os.PathLike[str]) -> Path:
 def parse_config(content: bytes, path: Path) -> ClusterConfig:
     document = _cluster_file(content, path)
     # A file for another provider is best told so before anything else.
-    provider = _provider(document)
+    provider, written = _provider(document), document.data
     remarks, honoured = list[str](), frozenset[str]()
     if provider.get("type") in SSH_PROVIDERS:
         provider, remarks = with_each_host_once(document, provider)
@@ -95,6 +96,7 @@ def parse_config(content: bytes, path: Path) -> ClusterConfig:
         upscaling_speed=file.upscaling_speed,
         policy=policy_of(document, file.policy, head, workers),
         remote=remote,
+        limit_keys=limit_keys(written, file, provider["type"], workers),
         source=str(path.absolute()),
         content=content,
         warnings=(

@@ -25,7 +25,8 @@ LONG = 2.0  # in boots; a worker is watched no longer
 TWO_ROUNDS = Reason(
     Why.ON_ITS_WAY,
     "workers for half of it are on their way, as such tasks lately took less time than a boot",
-    "Set policy.short_tasks_in_two_rounds: false to launch for all of it at once.",
+    "To launch for all of it at once, set policy.short_tasks_in_two_rounds to false "
+    "(in a manifest, raytide.io/short-tasks-in-two-rounds).",
 )
 
 

@@ -164,13 +164,16 @@ class ScaleDown:
         node_type = self._draft.config.worker_types.get(name)
         if node_type is None:
             return f"the type {name} is not in the config"
-        over = self._staying[name] > node_type.max_workers
-        return f"over max_workers: {node_type.max_workers} of {name}" if over else ""
+        if self._staying[name] <= node_type.max_workers:
+            return ""
+        return f"over {self._draft.config.limit_keys.of_type(name, node_type.max_workers)[0]}"
 
     def _over_overall_limit(self, name: str) -> str:
         most = self._draft.config.max_workers
-        over = self._staying.total() > most and self._above_minimum(name)
-        return f"over the cluster's max_workers: {most}" if over else ""
+        if self._staying.total() <= most or not self._above_minimum(name):
+            return ""
+        settings = self._draft.config.limit_keys.of_cluster(most)
+        return f"over {settings[0]}" if settings else f"over the sum of the types' limits ({most})"
 
     def _over_price(self, name: str) -> str:
         policy = self._draft.config.policy

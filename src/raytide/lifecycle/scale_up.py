@@ -97,7 +97,8 @@ def reason_for(shares: tuple[Share, ...]) -> Reason:
     if floor and not groups:
         return Reason(Why.FLOOR, text, FLOOR_ADVICE)
     if purposes == {Purpose.SPARE}:
-        return Reason(Why.SPARE, text, "Lower policy.spare to let it go.")
+        advice = "Lower policy.spare (in a manifest, raytide.io/spare) to let it go."
+        return Reason(Why.SPARE, text, advice)
     if not groups and Purpose.WORK not in purposes:
         return Reason(Why.REPLACEMENT, text)
     return Reason(Why.GROUP if groups else Why.DEMAND, text)

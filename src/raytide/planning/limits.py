@@ -38,9 +38,8 @@ def why_not_launched(rack: Rack, types: Ints, fit: Ints, copies: int, otherwise:
     """
     problem = rack.space.problem
     found = _obstacles(rack, types, fit, copies)
-    held_back = next(
-        (problem.offers[k].held_back for k in types[rack.space.held_back[types]]), None
-    )
+    held = types[rack.space.held_back[types]]
+    held_back = problem.offers[int(held[0])].held_back if len(held) else None
     if held_back and not all(o.is_full for o in found):
         return held_back
     ways = _fewest_edits(problem, found)

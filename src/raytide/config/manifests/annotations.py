@@ -56,7 +56,7 @@ def price_in(document: Document, template: Template, location: Location) -> floa
 def _of_resource(document: Document) -> Mapping[str, Any]:
     given = document.data["metadata"].get("annotations") or {}
     names = [*PolicySection.model_fields, *Settings.model_fields]
-    _check_keys(document, ["metadata", "annotations"], given, [*map(_key, names), *NOT_SETTINGS])
+    _check_keys(document, ["metadata", "annotations"], given, [*map(key_of, names), *NOT_SETTINGS])
     return given
 
 
@@ -69,7 +69,7 @@ def _check_keys(
             raise refusal(document, [*where, key], f"is not known here. {nearest(key, known)}")
 
 
-def _key(name: str) -> str:
+def key_of(name: str) -> str:
     return OURS + name.replace("_", "-")
 
 
@@ -79,7 +79,7 @@ def _values(
     """Each is YAML in a string, so that it is written just as in a cluster file."""
     values = {}
     for name in schema.model_fields:
-        if (key := _key(name)) in given:
+        if (key := key_of(name)) in given:
             try:
                 values[name] = parse_strictly(str(given[key]).encode(), key).data
             except ConfigError:
@@ -97,6 +97,6 @@ def _read(document: Document, where: Location, schema: type[S], given: Mapping[s
 
 def _respelt(document: Document, where: Location, error: ConfigError) -> ConfigError:
     names = "|".join([*PolicySection.model_fields, *Settings.model_fields, *Price.model_fields])
-    message = re.sub(rf"`({names})\b", lambda found: f"`{_key(found[1])}", str(error))
+    message = re.sub(rf"`({names})\b", lambda found: f"`{key_of(found[1])}", str(error))
     named = re.search(rf"{OURS}[a-z-]+", message)
     return document.error([*where, *([named[0]] if named else [])], message)

@@ -10,6 +10,7 @@ from raytide.config.fields import MAX_COUNT, validate
 from raytide.config.manifests import detection, templates
 from raytide.config.manifests.annotations import policy_in, price_in, settings_of
 from raytide.config.manifests.kuberay_schema import Group, RayClusterSpec, WorkerGroup
+from raytide.config.manifests.limit_keys import kuberay_keys
 from raytide.config.manifests.reading import UnsafeError, ignoring, leftovers, refusal, unsafe
 from raytide.config.manifests.spec import ClusterSpec
 from raytide.config.manifests.start_params import work_out
@@ -155,6 +156,7 @@ class _Reader:
             upscaling_speed=1.0 if is_paced else None,
             policy=policy,
             evicted=frozenset(named),
+            limit_keys=kuberay_keys((group for group, _, _ in groups), fixed),
             warnings=tuple(self._warnings),
         )
 

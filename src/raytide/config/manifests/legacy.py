@@ -9,12 +9,14 @@ from raytide.config.document import Document, Location
 from raytide.config.fields import Count, Name, Number, nearest, validate
 from raytide.config.manifests import detection, scripted, templates
 from raytide.config.manifests.annotations import policy_in, price_in, settings_of
+from raytide.config.manifests.limit_keys import manifest_keys
 from raytide.config.manifests.reading import Fields, Loose, Template, leftovers, refusal
 from raytide.config.manifests.scripted import Script, scripted_type
 from raytide.config.manifests.spec import ClusterSpec
 from raytide.config.schema import DEFAULT_MAX_WORKERS, ResourceName
 from raytide.kube.names import CREATED_BY, Json
 from raytide.model.config import ClusterConfig, NodeType
+from raytide.model.limits import LimitKeys, Setting, by_default, cluster_limit
 from raytide.model.resources import MAX_QUANTITY
 
 COMPONENT = "cluster.ray.io/component"
@@ -127,6 +129,7 @@ def read_legacy(document: Document, name: str, raw: Any) -> ClusterSpec:
         provider_settings=settings_of(document).model_dump(),
         upscaling_speed=spec.upscaling_speed,
         policy=policy_in(document, head, workers),
+        limit_keys=_limit_keys(spec),
         warnings=tuple(dict.fromkeys(warnings)),
     )
     own_auth = templates.brings_own_auth(head_type.pod_config)
@@ -147,6 +150,20 @@ def _most(spec: LegacySpec, pod_type: PodType) -> int:
         return pod_type.min_workers
     default = max(DEFAULT_MAX_WORKERS, pod_type.min_workers)
     return default if spec.max_workers is None else spec.max_workers
+
+
+def _limit_keys(spec: LegacySpec) -> LimitKeys:
+    cluster = () if spec.max_workers is None else (cluster_limit(spec.max_workers, "maxWorkers"),)
+    types: dict[str, tuple[Setting, ...]] = {}
+    for pod_type in spec.pod_types:
+        key, most = f"maxWorkers of {pod_type.name}", _most(spec, pod_type)
+        if pod_type.max_workers is not None:
+            types[pod_type.name] = (Setting(key, str(most)),)
+        elif cluster and pod_type.name != spec.head_pod_type:
+            types[pod_type.name] = cluster
+        else:
+            types[pod_type.name] = (by_default(key, most),)
+    return manifest_keys(cluster, types)
 
 
 def _worker_lines(spec: LegacySpec, pod_type: PodType, port: int) -> list[str]:
