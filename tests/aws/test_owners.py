@@ -60,6 +60,7 @@ def people(aws, monkeypatch):
     monkeypatch.delenv(owner.OWNER_VARIABLE, raising=False)
     monkeypatch.setattr(startup, "TEMP_ROOT", str(aws.home))
     monkeypatch.setattr(ending, "_ask_head", lambda *_: None)
+    monkeypatch.setattr("raytide.local.cluster._reconnect", lambda *_: None)  # it starts daemons
     monkeypatch.setattr(AwsCloud, "listing_lag_s", 0.0)
     (people := People(aws, monkeypatch)).become("alice")
     return people
