@@ -3,6 +3,8 @@
 import contextlib
 import subprocess
 
+from raytide.files import SHARED_MEMORY
+
 
 class Disk:
     def __init__(self, path):
@@ -24,4 +26,7 @@ def small_disk(path):
     try:
         yield Disk(path)
     finally:
+        for link in (file for file in path.rglob("*") if file.is_symlink()):
+            if link.readlink().parent == SHARED_MEMORY:
+                link.readlink().unlink(missing_ok=True)
         subprocess.run(["umount", "--lazy", path], check=True)

@@ -1,8 +1,11 @@
 import os
 import subprocess
 import sys
+import time
 
 import pytest
+
+from raytide import clock
 
 
 @pytest.fixture
@@ -19,3 +22,10 @@ def cli(tmp_path):
         )
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def clock_that_agrees_with_the_wall(monkeypatch):
+    """The wall clock of the machine that runs the tests may have been set since it started."""
+    agreeing = clock.Clock(time.time, time.monotonic)
+    monkeypatch.setattr(clock, "_machine_clock", lambda: agreeing)

@@ -227,7 +227,7 @@ def describe_scaling(
 def describe_floor(status: Status, skew_s: float) -> Json | None:
     if (floor := status.floor) is None:
         return None
-    since, timeout_s = floor.since + skew_s + skew_s, status.floor_timeout_s
+    since, timeout_s = floor.since + skew_s, status.floor_timeout_s
     return {
         "bundles": [
             {
