@@ -54,10 +54,11 @@ def without_stalled(draft: Draft, ray: RayState) -> tuple[RayState, tuple[Waitin
     held = {key: s for key, s in draft.stalls.items() if not draft.reached(s.until)}
     demands, told = [], []
     for demand in ray.demands:
-        stall = held.get(repr(demand.shape))
-        if stall:
-            told.append(Waiting(Purpose.WORK, Demand(demand.shape, stall.count), _why(stall)))
-        if rest := demand.count - (stall.count if stall else 0):
+        rest = demand.count
+        if stuck := held.get(repr(demand.shape)):
+            told.append(Waiting(Purpose.WORK, Demand(demand.shape, stuck.count), _why(stuck)))
+            rest -= stuck.count
+        if rest:
             demands.append(Demand(demand.shape, rest))
     for group in ray.groups:
         for bundle in group.layouts[0].bundles if group.id in held else ():

@@ -26,6 +26,7 @@ from raytide.model.resources import (
     UNIT,
     Amounts,
     describe_amount,
+    describe_name,
     is_portable,
     portable,
 )
@@ -160,8 +161,8 @@ def _differences(declared: NodeType, seen: ObservedType) -> str:
         return ""
     has = dict(seen.amounts)
     gaps = [
-        f"{name}: {describe_amount(name, has.get(name, 0))} of the {describe_amount(name, n)} "
-        "that the type declares"
+        f"{describe_name(name)}: {describe_amount(name, has.get(name, 0))} of the "
+        f"{describe_amount(name, n)} that the type declares"
         for name, n in _lacking(declared.amounts, seen.amounts)
     ]
     if seen.labels:  # older heads report none

@@ -35,6 +35,7 @@ class NodeType:
     id_prefix: str = ""  # of its workers' ids, where the type's name alone would not do
     # Those that Ray is expected to add. They are no part of the fingerprint.
     predicted_labels: Labels = ()
+    auto_idle_timeout: bool = False  # it is learned, and `idle_timeout_s` is not used
 
     @property
     def resources(self) -> dict[str, float]:
@@ -82,6 +83,8 @@ class ClusterConfig:
     adopts_by_name: bool = False
     remote: Remote | None = None  # if its machines are set up over SSH
     limit_keys: LimitKeys = field(default_factory=LimitKeys, repr=False)
+    # What the user would have to set, and where, for a head that we did not start to pack work.
+    placement_advice: str = ""
     # What the command line has changed in the file.
     overrides: Mapping[str, Any] = field(default_factory=dict, compare=False)
     source: str = field(default="", compare=False)  # the file's absolute path

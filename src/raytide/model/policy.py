@@ -16,6 +16,13 @@ class GpuNodes(StrEnum):
     ALLOW = "allow"
 
 
+class Placement(StrEnum):
+    """Where Ray puts a task or an actor that several workers have room for."""
+
+    PACK = "pack"  # on the first in a fixed order, so that the last ones fall idle
+    SPREAD = "spread"  # on one of the least used, which is Ray's own default
+
+
 class WhenSpent(StrEnum):
     STOP_LAUNCHING = "stop_launching"
     TEAR_DOWN = "tear_down"
@@ -43,6 +50,9 @@ class Policy:
     on_max_total_cost: WhenSpent = WhenSpent.STOP_LAUNCHING
     spare: tuple[tuple[str, Portion], ...] = ()  # by resource; a percentage is of what is in use
     max_disruption: Portion = Portion(10, is_percent=True)
+    placement: Placement = Placement.PACK
+    consolidate: bool = False  # Serve replicas may be moved
+    wait_for_cheaper_s: float = 0.0
     short_tasks_in_two_rounds: bool = True
     idle_cluster_timeout_s: float | None = None
     request_resources_timeout_s: float | None = None

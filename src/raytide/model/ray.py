@@ -8,6 +8,7 @@ from typing import Protocol
 from raytide.model.claims import Backoff, Claim
 from raytide.model.config import NodeType
 from raytide.model.demand import Demand, Group
+from raytide.model.holders import Holder
 from raytide.model.resources import Amounts, Labels
 
 
@@ -31,6 +32,10 @@ class RayNode:
     is_head: bool = False
     activity: str = ""
     node_type: str = ""  # as it calls itself
+    # Its CPUs were resized away, so that it takes no new work. `total` and `free` are given as
+    # they would be if it were reopened.
+    cordoned: bool = False
+    exposed: bool = False  # it is cordoned, but work has ended since, so some CPUs are free again
 
     @property
     def used(self) -> Amounts:
@@ -59,6 +64,10 @@ class RayState:
     session: str = ""  # Ray's name for this run of the head
     version: str = ""  # of the head's Ray, if it says
     ignores_token: bool = False  # we have a token for it, and its Ray is too old to check one
+    drain_orders: frozenset[str] = frozenset()  # the nodes that `raytide drain` has named
+    can_cordon: bool = False  # this release of Ray can resize a node
+    # By busy node, and up to some seconds old. None if it is not known.
+    holders: Mapping[str, tuple[Holder, ...]] | None = None
     # By idle node. It grows between any two readings, and that alone is no news.
     idle_s: Mapping[str, float] = field(default_factory=dict, compare=False)
 
@@ -88,6 +97,21 @@ class RayLink(Protocol):
 
     def cordon(self, head_id: str, node_id: str, message: str, deadline: float) -> None:
         """Give the node no more work, as its machine ends at `deadline`. What runs goes on."""
+        ...
+
+    def resize(self, head_id: str, node_id: str, cpus: int, cordoned: bool) -> None:
+        """Take the node's free CPUs away, or give it all its `cpus` again. What runs goes on.
+
+        Ray's own record of the node says that it is cordoned, and how many CPUs it had.
+        """
+        ...
+
+    def evacuate(self, head_id: str, node_id: str, message: str, replicas: bool) -> str | None:
+        """Give the node no more work, for good, and have Ray retire it once it is empty.
+
+        It looks at the node first, and returns its grounds if a driver, a placement group or an
+        actor is there. With `replicas`, Serve's replicas and proxies are no such grounds.
+        """
         ...
 
     def report(self, report: RayReport) -> None: ...

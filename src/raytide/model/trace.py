@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from raytide.model.demand import Shape, Strategy
+from raytide.model.holders import HolderKind
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,6 +13,7 @@ class Submission:
     shape: Shape
     count: int = 1
     group: Strategy | None = None  # if set, the copies are the bundles of one placement group
+    kind: HolderKind = HolderKind.TASK
 
 
 Trace = tuple[Submission, ...]  # in order of time

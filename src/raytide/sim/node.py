@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from raytide.model.demand import Selector, Shape, Strategy, selects
+from raytide.model.holders import HolderKind
 from raytide.model.resources import CPU, GPU, UNIT
 
 
@@ -14,6 +15,8 @@ class Task:
     duration_s: float
     submitted_at: float
     gang: "Gang | None" = None
+    kind: HolderKind = HolderKind.TASK
+    replaces: "Task | None" = None  # the Serve replica that moves to wherever this one is placed
     node: "Node | None" = None
     started_at: float | None = None  # of its latest run
     waited_s: float | None = None  # until its first run
@@ -48,11 +51,19 @@ class Node:
         self.rank = 0.0  # Ray breaks ties by a hash of the node's id
         self.silent = False  # its machine is gone, and Ray has not noticed yet
         self.draining = False
+        self.cordoned = False
+        self.cpus = total.get(CPU, 0)  # however it is resized
         self.dead = False
 
     @property
     def open(self) -> bool:
         return not (self.silent or self.draining or self.dead)
+
+    def resize(self, cpus: int) -> None:
+        """As in Ray, the total does not fall below what is in use."""
+        change = max(cpus - self.total[CPU], -self.free[CPU])
+        self.total[CPU] += change
+        self.free[CPU] += change
 
     def fits(self, shape: Shape, selector: Selector) -> bool:
         free = self.free

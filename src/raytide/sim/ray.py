@@ -8,7 +8,9 @@ from random import Random
 
 from raytide.model.config import NODE_GROUP_LABEL, NodeType
 from raytide.model.demand import Demand, Group, Layout, Shape, Strategy
+from raytide.model.holders import Holder, HolderKind, may_evacuate
 from raytide.model.ray import Drivers, NodeStatus, RayNode, RayReport, RayState
+from raytide.model.resources import CPU
 from raytide.sim.node import Gang, Node, Task
 from raytide.sim.scheduler import Scheduler
 from raytide.sim.timeline import HangError, Timeline
@@ -26,6 +28,8 @@ class SimRay:
         self.floor: tuple[Demand, ...] = ()
         self.reachable = True
         self.rival = False
+        self.drain_orders: frozenset[str] = frozenset()
+        self.can_cordon = True  # older releases of Ray cannot resize a node
         self.drivers = Drivers()  # those that are attached; work that runs needs none here
         self.report_lag_s = 0.2
         self.refuses_drains: set[str] = set()  # instance ids
@@ -33,6 +37,8 @@ class SimRay:
         self.last_report: RayReport | None = None
         self.on_drain: Callable[[Node, bool], None] = lambda node, if_idle: None
         self._submissions = 0  # each comes from a driver of its own, which leaves at once
+        self.on_evacuate: Callable[[Node], None] = lambda node: None
+        self._holders: dict[str, tuple[Holder, ...]] = {}
         self._serial = itertools.count()
         self._rows: dict[str, RayNode] = {}
         self._dead: deque[RayNode] = deque(maxlen=DEAD_ROWS_KEPT)
@@ -48,8 +54,14 @@ class SimRay:
 
     # What users do
 
-    def submit(self, shape: Shape, count: int = 1, duration_s: float = math.inf) -> list[Task]:
-        tasks = [Task(shape, duration_s, self._timeline.now) for _ in range(count)]
+    def submit(
+        self,
+        shape: Shape,
+        count: int = 1,
+        duration_s: float = math.inf,
+        kind: HolderKind = HolderKind.TASK,
+    ) -> list[Task]:
+        tasks = [Task(shape, duration_s, self._timeline.now, kind=kind) for _ in range(count)]
         self._submissions += 1
         self.scheduler.enqueue(tasks)
         self._stir()
@@ -59,7 +71,8 @@ class SimRay:
         self, strategy: Strategy, bundles: Sequence[Shape], duration_s: float = math.inf
     ) -> list[Task]:
         gang = Gang(f"{next(self._serial):08x}", strategy)
-        gang.bundles = [Task(shape, duration_s, self._timeline.now, gang) for shape in bundles]
+        now = self._timeline.now
+        gang.bundles = [Task(shape, duration_s, now, gang, HolderKind.GROUP) for shape in bundles]
         self._submissions += 1
         self.scheduler.enqueue_gang(gang)
         self._stir()
@@ -128,6 +141,9 @@ class SimRay:
             drivers=Drivers(drivers.attached, drivers.ever + self._submissions)
             if with_drivers
             else None,
+            drain_orders=self.drain_orders,
+            can_cordon=self.can_cordon,
+            holders={node.id: self._holders[node.id] for node in nodes if node.tasks},
             idle_s={node.id: now - node.idle_since for node in nodes if not node.tasks},
         )
 
@@ -148,8 +164,31 @@ class SimRay:
         self._answer(head_id)
         if node := self.scheduler.nodes.get(node_id):
             self.on_drain(node, False)
-            node.draining = True
+            self._begin_draining(node)
+
+    def resize(self, head_id: str, node_id: str, cpus: int, cordoned: bool) -> None:
+        self._answer(head_id)
+        if (node := self.scheduler.nodes.get(node_id)) and self.can_cordon:
+            if node.silent:
+                raise HangError
+            node.cordoned, node.idle_since = cordoned, self._timeline.now
+            node.resize(0 if cordoned else cpus)
+            self.scheduler.offer(node)
             self._touch(node)
+
+    def evacuate(self, head_id: str, node_id: str, message: str, replicas: bool) -> str | None:
+        self._answer(head_id)
+        if node := self.scheduler.nodes.get(node_id):
+            if not may_evacuate(_holders(node), replicas):
+                return "it holds an actor or a placement group"
+            self.on_evacuate(node)
+            self._begin_draining(node)
+        return None
+
+    def _begin_draining(self, node: Node) -> None:
+        node.draining = True
+        self._touch(node)
+        self.scheduler.move_replicas(node)
 
     def report(self, report: RayReport) -> None:
         self._answer(report.head_id)
@@ -171,6 +210,7 @@ class SimRay:
             node.dead = True
             self.scheduler.evict(node)
             self._rows.pop(node.id, None)
+            self._holders.pop(node.id, None)
             self._dead.append(RayNode(node.id, NodeStatus.DEAD, node.instance_id))
             self._stir()
 
@@ -190,16 +230,22 @@ class SimRay:
 
     def _row(self, node: Node) -> RayNode:
         status = NodeStatus.BUSY if node.tasks else NodeStatus.IDLE
+        self._holders[node.id] = _holders(node)
+        total, free = dict(node.total), dict(node.free)
+        if node.cordoned:
+            total[CPU], free[CPU] = node.cpus, free[CPU] + node.cpus - total[CPU]
         return RayNode(
             id=node.id,
             status=NodeStatus.DRAINING if node.draining else status,
             instance_id=node.instance_id,
-            total=tuple(node.total.items()),
-            free=tuple(pair for pair in node.free.items() if pair[1]),
+            total=tuple(total.items()),
+            free=tuple(pair for pair in free.items() if pair[1]),
             labels=tuple(node.labels.items()),
             groups=tuple(sorted({task.gang.id for task in node.tasks if task.gang})),
             is_head=node is self.head,
             node_type=node.labels.get(NODE_GROUP_LABEL, ""),
+            cordoned=node.cordoned,
+            exposed=node.cordoned and node.free[CPU] > 0,
         )
 
     def _demands(self) -> tuple[Demand, ...]:
@@ -214,6 +260,12 @@ class SimRay:
             )
             counts[shape] += len(queue) - sum(1 for _ in unseen)
         return tuple(Demand(shape, n) for shape, n in sorted(counts.items()) if n)
+
+
+def _holders(node: Node) -> tuple[Holder, ...]:
+    replica = HolderKind.SERVE_REPLICA
+    counts = Counter((t.kind, t.shape if t.kind is replica else None) for t in node.tasks)
+    return tuple([Holder(kind, count=n, shape=shape) for (kind, shape), n in counts.items()])
 
 
 def _group(gang: Gang) -> Group:

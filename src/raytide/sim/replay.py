@@ -67,7 +67,7 @@ class Replay:
             if row.group:
                 self.tasks += ray.submit_group(row.group, [row.shape] * row.count, row.duration_s)
             else:
-                self.tasks += ray.submit(row.shape, row.count, row.duration_s)
+                self.tasks += ray.submit(row.shape, row.count, row.duration_s, row.kind)
             self._submitted += 1
         if self._submitted < len(trace):
             self.world.timeline.at(START + trace[self._submitted].at_s, self._submit)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from random import Random
 
 from raytide.model.demand import Shape, Strategy
+from raytide.model.holders import HolderKind
 from raytide.model.resources import GPU, amount_of
 from raytide.sim.node import Gang, Node, Task
 from raytide.sim.timeline import Timeline
@@ -20,13 +21,15 @@ class Scheduler:
         self.on_start: list[Callable[[Task], None]] = []
         self.on_stop: list[Callable[[Task], None]] = []  # done, or evicted
         self.restarted_tasks = 0
+        self.packs = False  # the head has the two settings that fill nodes in turn
+        self._moving: dict[Task, Task] = {}  # by Serve replica: its request for a new place
         # These have a constraint that Ray does not report, and that no node meets.
         self.unplaceable: set[Shape] = set()
 
     def enqueue(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
             # If others of its shape are waiting, there is no room for it either.
-            node = None if task.shape in self.queues else self._choose(task.shape)
+            node = None if task.shape in self.queues else self._choose(task)
             if node:
                 node.take(task)
                 self._start(task)
@@ -59,6 +62,8 @@ class Scheduler:
             return
         task.done = True
         if node := task.node:
+            if task.kind is HolderKind.SERVE_REPLICA:
+                node = self._scale_in(task)
             self._stop(task, node)
             node.idle_since = self._timeline.now
             self.offer(node)
@@ -69,6 +74,32 @@ class Scheduler:
             queue.remove(task)
             if not queue:
                 del self.queues[task.shape]
+
+    def move_replicas(self, node: Node) -> None:
+        """Serve asks for a new place for each replica on a draining node, and then stops it."""
+        for task in list(node.tasks):
+            if task.kind is HolderKind.SERVE_REPLICA and task not in self._moving:
+                request = Task(task.shape, math.inf, self._timeline.now, None, task.kind, task)
+                self._moving[task] = request
+                self.enqueue([request])
+
+    def _scale_in(self, task: Task) -> Node:
+        """Replicas are alike, and Serve stops one on the node that has the fewest of them."""
+
+        def replicas(node: Node) -> list[Task]:
+            return [t for t in node.tasks if t.kind is task.kind]
+
+        homes = [n for n in self.nodes.values() if any(t.shape == task.shape for t in replicas(n))]
+        home, own = min(homes, key=lambda node: len(replicas(node))), task.node
+        assert own
+        if home is not own and home.open and own.open:
+            other = next(t for t in replicas(home) if t.shape == task.shape)
+            own.release(task)
+            home.release(other)
+            own.take(other)
+            home.take(task)
+            return home
+        return own
 
     def evict(self, node: Node) -> None:
         """The node is dead. Its work starts over elsewhere."""
@@ -81,12 +112,18 @@ class Scheduler:
         for gang in dict.fromkeys(task.gang for task in tasks if task.gang):
             self.enqueue_gang(gang)
 
-    def _choose(self, shape: Shape, avoid: Sequence[Node] = ()) -> Node | None:
+    def _choose(self, task: Task, avoid: Sequence[Node] = ()) -> Node | None:
+        shape = task.shape
         for selector in () if shape in self.unplaceable else shape.selectors:
             fitting = [n for n in self.nodes.values() if n.open and n.fits(shape, selector)]
             fitting = [node for node in fitting if node not in avoid] if avoid else fitting
             if not amount_of(shape.resources, GPU):
                 fitting = [node for node in fitting if not node.gpus] or fitting
+            # The two settings do not govern placement groups, nor Serve, which asks for SPREAD.
+            if fitting and task.kind is HolderKind.SERVE_REPLICA:
+                return self._random.choice(fitting)
+            if fitting and self.packs and not task.gang:
+                return min(fitting, key=lambda node: node.rank)
             if fitting:
                 fitting.sort(key=Node.crowding)
                 return self._random.choice(fitting[: max(1, len(fitting) // 5)])
@@ -111,9 +148,7 @@ class Scheduler:
                 node = home if home.fits(bundle.shape, bundle.shape.selectors[0]) else None
             else:
                 apart = gang.strategy is Strategy.STRICT_SPREAD
-                node = self._choose(
-                    bundle.shape, [b.node for b in gang.bundles if b.node and apart]
-                )
+                node = self._choose(bundle, [b.node for b in gang.bundles if b.node and apart])
             if node is None:
                 for placed in bundles:
                     if placed.node:
@@ -124,12 +159,26 @@ class Scheduler:
 
     def _stop(self, task: Task, node: Node) -> None:
         node.release(task)
+        if request := self._moving.pop(task, None):
+            self.finish(request)
         for listener in self.on_stop:
             listener(task)
+
+    def _move(self, replica: Task, home: Node) -> None:
+        old = replica.node
+        assert old
+        home.release(self._moving.pop(replica))
+        old.release(replica)
+        home.take(replica)
+        self._touched(home)
+        self._touched(old)
 
     def _start(self, task: Task) -> None:
         assert task.node
         node, now = task.node, self._timeline.now
+        if replica := task.replaces:
+            self._move(replica, node)
+            return
         task.started_at = now
         if task.waited_s is None:
             task.waited_s = now - task.submitted_at
@@ -138,7 +187,7 @@ class Scheduler:
             listener(task)
 
         def end() -> None:
-            if task.node is node and task.started_at == now and not node.silent:
+            if task.node and task.started_at == now and not task.node.silent:
                 for part in task.gang.bundles if task.gang else [task]:
                     self.finish(part)
 

@@ -1,0 +1,29 @@
+"""What holds a worker, beyond the amounts that it has given out."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from raytide.model.demand import Shape
+
+
+class HolderKind(StrEnum):
+    TASK = "task"
+    ACTOR = "actor"
+    GROUP = "group"  # a placement group with a bundle on the worker
+    SERVE_REPLICA = "serve_replica"  # Serve starts it elsewhere before it stops this one
+    SERVE_PROXY = "serve_proxy"  # it leaves by itself once the worker has no replica
+
+
+@dataclass(frozen=True, slots=True)
+class Holder:
+    kind: HolderKind
+    name: str = ""  # of the function, class, deployment or group; it is the user's text
+    job: str = ""  # its submission id, or else Ray's id for the job
+    count: int = 1
+    shape: Shape | None = None  # what each asks for; known for Serve replicas
+
+
+def may_evacuate(holders: tuple[Holder, ...], moves_replicas: bool) -> bool:
+    """Whether all of this ends or moves by itself, if Ray gives the worker no more work."""
+    serve = (HolderKind.SERVE_REPLICA, HolderKind.SERVE_PROXY) if moves_replicas else ()
+    return all(holder.kind in (HolderKind.TASK, *serve) for holder in holders)
