@@ -40,8 +40,9 @@ logging.getLogger("ray").setLevel(logging.CRITICAL)
 class RayWorld(World):
     """`paced` keeps Ray's default bounds on launches: `upscaling_speed`, and 10 at a time."""
 
-    def __init__(self, config, seed, paced=True):
+    def __init__(self, config, seed, paced=True, packs=False):
         super().__init__(config, seed=seed)
+        self.ray.scheduler.packs = packs
         self.controller = Autoscaler(self, paced)
 
 
@@ -192,5 +193,17 @@ def message_of(ray):
         bundle = quantities(demand.shape.resources)
         message.pending_resource_requests.add(
             request={"resources_bundle": bundle}, count=demand.count
+        )
+    for group in ray.groups:
+        assert group.strategy in ("PACK", "SPREAD"), "strict groups need their constraints"
+        bundles = [
+            {"resources_bundle": quantities(bundle.shape.resources)}
+            for bundle in group.layouts[0].bundles
+            for _ in range(bundle.count)
+        ]
+        message.pending_gang_resource_requests.add(
+            requests=bundles,
+            bundle_selectors=[{"resource_requests": bundles}],
+            details=f"{group.id}:{group.strategy}|PENDING",
         )
     return message

@@ -1,19 +1,22 @@
-"""The four workloads of `over_time.py`, from made-up data or from files that the user names."""
+"""The workloads of `over_time.py`, from made-up data or from files that the user names."""
 
 import bisect
 import csv
 import json
+import math
 from pathlib import Path
 from random import Random
 
 import cases
 
 from raytide.config.load import parse_config
-from raytide.model.demand import Shape
+from raytide.model.demand import Shape, Strategy
+from raytide.model.holders import HolderKind
 from raytide.model.resources import amounts
 from raytide.model.trace import Submission
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
+GIB = 2**30
 WEEK = 7 * DAY
 SPOT_PRICE = 0.35
 BURSTS, BURST_TASKS = 6, 500
@@ -24,7 +27,7 @@ def read_types(path):
     return json.loads(Path(path).read_text())["node_types"] if path else cases.catalogue()
 
 
-def config_of(types, spot=False):
+def config_of(types, spot=False, **settings):
     offerings = {"": 1, "-spot": SPOT_PRICE} if spot else {"": 1}
     sections = {
         name + suffix: {
@@ -43,6 +46,7 @@ def config_of(types, spot=False):
         "idle_timeout_minutes": 5,
         "head_node_type": "head",
         "available_node_types": {"head": {"price_per_hour": 0}, **sections},
+        **settings,
     }
     return parse_config(json.dumps(document).encode(), Path("benchmark.yaml"))
 
@@ -107,4 +111,66 @@ def steady(pods, random):
             duration_s = random.uniform(10, 60) * MINUTE
             rows.append(Submission(at_s, min(duration_s, STEADY_S - at_s), random.choice(pods)[2]))
             at_s += duration_s
+    return tuple(sorted(rows, key=lambda row: row.at_s))
+
+
+def _shape(cpus, gib, gpus=0):
+    return Shape(amounts({"CPU": cpus, "memory": gib * GIB, "GPU": gpus}))
+
+
+def _wave(at_s, period_s, phase=0.0):
+    """From 0 at its trough to 1 at its peak."""
+    return (1 - math.cos(2 * math.pi * (at_s / period_s + phase))) / 2
+
+
+def tide(pods, random):
+    """Small CPU tasks of 2 to 30 minutes. Their rate swings tenfold, three times in 12 hours."""
+    shapes, rows, at_s = [_shape(1, 2), _shape(1, 2), _shape(2, 4), _shape(2, 6)], [], 0.0
+    while (at_s := at_s + random.expovariate(1 / 8)) < 12 * HOUR:
+        if random.random() < 0.1 + 0.9 * _wave(at_s, 4 * HOUR):
+            rows.append(Submission(at_s, random.uniform(2, 30) * MINUTE, random.choice(shapes)))
+    return tuple(rows)
+
+
+def sweeps(pods, random):
+    """16 sweeps, whose trials are placement groups that come under a second apart, as Tune's do."""
+    shapes = [_shape(2, 6, 1), _shape(6, 16, 1), _shape(2, 4, 0.5), _shape(4, 8), _shape(2, 8)]
+    rows, begins_s = [], 0.0
+    for _ in range(16):
+        shape, typical_s, at_s = random.choice(shapes), random.uniform(5, 40) * MINUTE, begins_s
+        for _ in range(random.randint(8, 48)):
+            # Most trials are stopped early, and a few run for much longer.
+            duration_s = typical_s * random.lognormvariate(0, 0.7)
+            rows.append(Submission(at_s, duration_s, shape, group=Strategy.PACK))
+            at_s += random.uniform(0.1, 1)
+        begins_s += random.expovariate(1 / (45 * MINUTE))
+    return tuple(sorted(rows, key=lambda row: row.at_s))
+
+
+def irregular(pods, random):
+    """40 bursts of any size, each of one shape, a quarter of an hour apart on average."""
+    rows, at_s = [], 0.0
+    for _ in range(40):
+        shape, typical_s = random.choice(pods)[2], random.lognormvariate(math.log(3 * MINUTE), 0.8)
+        for _ in range(min(300, math.ceil(random.lognormvariate(math.log(20), 1.1)))):
+            rows.append(Submission(at_s, typical_s * random.uniform(0.5, 1.5), shape))
+        at_s += random.expovariate(1 / (15 * MINUTE))
+    return tuple(rows)
+
+
+def services(pods, random):
+    """Six Serve deployments over two days. Each follows the sun, with noise, every 10 minutes."""
+    shapes = [_shape(1, 2), _shape(2, 8), _shape(4, 8), _shape(2, 6, 0.25), _shape(4, 10, 1)]
+    rows = []
+    for shape in [*shapes, _shape(2, 4)]:
+        peak, phase, started = random.randint(8, 40), random.uniform(0, 0.25), []
+        for at_s in range(0, 2 * DAY + 1, 10 * MINUTE):
+            load = (0.15 + 0.85 * _wave(at_s, DAY, phase)) * random.uniform(0.9, 1.1)
+            wanted = math.ceil(peak * load) if at_s < 2 * DAY else 0
+            started += [at_s + random.uniform(0, MINUTE)] * (wanted - len(started))
+            while len(started) > wanted:
+                since_s = started.pop()
+                rows.append(
+                    Submission(since_s, at_s - since_s, shape, kind=HolderKind.SERVE_REPLICA)
+                )
     return tuple(sorted(rows, key=lambda row: row.at_s))
