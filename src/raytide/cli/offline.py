@@ -110,7 +110,7 @@ def _show(subject: str, config: ClusterConfig) -> None:
             t.name,
             describe(t.amounts),
             f"{t.min_workers} to {t.max_workers}",
-            duration(t.idle_timeout_s),
+            "auto" if t.auto_idle_timeout else duration(t.idle_timeout_s),
             price_of(t),
         )
         for t in config.worker_types.values()
@@ -128,6 +128,7 @@ def _describe(node_type: NodeType) -> render.Json:
         "min_workers": node_type.min_workers,
         "max_workers": node_type.max_workers,
         "idle_timeout_s": node_type.idle_timeout_s,
+        "auto_idle_timeout": node_type.auto_idle_timeout,
         "price_per_hour": node_type.price_per_hour,
         "price_is_estimate": node_type.price_is_estimate,
     }

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -12,6 +12,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    PlainValidator,
     TypeAdapter,
     ValidationError,
     model_validator,
@@ -107,6 +108,18 @@ def spell_resources(resources: Any) -> Any:
 Integer = Annotated[int, BeforeValidator(_not_a_flag)]
 Count = Annotated[Integer, Field(ge=0, le=MAX_COUNT)]
 Number = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, le=1e15)]
+_NUMBER = TypeAdapter[float](Number, config=Section.model_config)
+
+
+def _number_or_auto(value: Any) -> Any:
+    if choice(value) == "auto":
+        return "auto"
+    if isinstance(value, str) and not re.fullmatch(r"\s*[-+]?[\d._]+([eE][-+]?\d+)?\s*", value):
+        raise fault("must be `auto`, or a plain number such as 0.25 with no unit or comma.")
+    return _NUMBER.validate_python(value)
+
+
+IdleTimeout = Annotated[float | Literal["auto"], PlainValidator(_number_or_auto)]
 
 _LABEL = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 _LABEL_RULE = "must be up to 63 letters, digits, `-`, `_` or `.`, and start and end with no sign."

@@ -17,7 +17,7 @@ from raytide.config.fields import nearest, validate
 from raytide.config.instance_types import guess_resources
 from raytide.config.limit_keys import limit_keys
 from raytide.config.node_types import fingerprint, price_or_estimate, sized
-from raytide.config.policy import policy_of
+from raytide.config.policy import can_shrink, policy_of, with_idle_timeout
 from raytide.config.remote import HostsSection, flags_of, read_remote, with_each_host_once
 from raytide.config.remote import remarks as remote_remarks
 from raytide.config.schema import DEFAULT_MAX_WORKERS, ClusterFile, ProviderSection, TypeSection
@@ -94,7 +94,7 @@ def parse_config(content: bytes, path: Path) -> ClusterConfig:
         provider=provider["type"],
         provider_settings=provider,
         upscaling_speed=file.upscaling_speed,
-        policy=policy_of(document, file.policy, head, workers),
+        policy=policy_of(document, file.policy, head, workers, can_shrink(workers, max_workers)),
         remote=remote,
         limit_keys=limit_keys(written, file, provider["type"], workers),
         source=str(path.absolute()),
@@ -187,8 +187,7 @@ def _node_type(
     launched_with: list[Any] = [amounts(section.resources), section.labels, node_config]
     if section.hosts_per_replica > 1:
         launched_with.append(section.hosts_per_replica)
-    idle_s = section.idle_timeout_s
-    return NodeType(
+    node_type = NodeType(
         name=name,
         amounts=amounts(section.resources),
         labels=tuple(sorted(section.labels.items())),
@@ -196,12 +195,12 @@ def _node_type(
         price_is_estimate=section.price_per_hour is None,
         min_workers=section.min_workers,
         max_workers=most,
-        idle_timeout_s=file.idle_timeout_minutes * 60 if idle_s is None else idle_s,
         priority=section.priority,
         hosts=section.hosts_per_replica,
         node_config=node_config,
         fingerprint=fingerprint(launched_with),
     )
+    return with_idle_timeout(node_type, section.idle_timeout_s, file.idle_timeout_minutes)
 
 
 def _max_workers(file: ClusterFile, name: str, section: TypeSection) -> int:

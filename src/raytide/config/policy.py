@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator
@@ -9,6 +10,7 @@ from pydantic import BeforeValidator, Field, PlainValidator
 from raytide.config.document import Document
 from raytide.config.fields import (
     MAX_COUNT,
+    IdleTimeout,
     Number,
     Section,
     choice,
@@ -17,7 +19,7 @@ from raytide.config.fields import (
     spell_resources,
 )
 from raytide.model.config import NodeType
-from raytide.model.policy import GpuNodes, Policy, Portion, WhenSpent
+from raytide.model.policy import GpuNodes, Placement, Policy, Portion, WhenSpent
 from raytide.model.resources import ACCELERATORS, BYTE_RESOURCES, CPU, MAX_QUANTITY
 from raytide.model.text import money
 
@@ -67,13 +69,20 @@ class PolicySection(Section):
         BeforeValidator(_spare),
     ] = Field(default_factory=dict)
     max_disruption: Annotated[Portion, _portion(MAX_COUNT, 100)] = Policy().max_disruption
+    placement: Annotated[Placement, BeforeValidator(choice)] | None = None
+    consolidate: bool = False
+    wait_for_cheaper_minutes: Number = 0.0
     short_tasks_in_two_rounds: bool = True
     idle_cluster_timeout_minutes: Positive | None = None
     request_resources_timeout_minutes: Positive | None = None
 
 
 def policy_of(
-    document: Document, section: PolicySection, head: NodeType, workers: Mapping[str, NodeType]
+    document: Document,
+    section: PolicySection,
+    head: NodeType,
+    workers: Mapping[str, NodeType],
+    is_elastic: bool,
 ) -> Policy:
     offered = {name for node_type in workers.values() for name, _ in node_type.amounts}
     if isinstance((document.data.get("policy") or {}).get("spare"), Mapping):
@@ -88,6 +97,10 @@ def policy_of(
         on_max_total_cost=section.on_max_total_cost,
         spare=tuple((name, section.spare[name]) for name in sorted(offered & section.spare.keys())),
         max_disruption=section.max_disruption,
+        # Packing only saves money if it lets a worker leave.
+        placement=section.placement or (Placement.PACK if is_elastic else Placement.SPREAD),
+        consolidate=section.consolidate,
+        wait_for_cheaper_s=section.wait_for_cheaper_minutes * 60,
         short_tasks_in_two_rounds=section.short_tasks_in_two_rounds,
         idle_cluster_timeout_s=_seconds(section.idle_cluster_timeout_minutes),
         request_resources_timeout_s=_seconds(section.request_resources_timeout_minutes),
@@ -100,6 +113,22 @@ def policy_of(
             f"`max_price_per_hour: {section.max_price_per_hour:g}`. Raise it or lower them.",
         )
     return policy
+
+
+def can_shrink(workers: Mapping[str, NodeType], max_workers: int = MAX_COUNT) -> bool:
+    """Whether the limits leave room for a worker that no minimum keeps."""
+    most = min(max_workers, sum(t.max_workers for t in workers.values()))
+    return most > sum(t.min_workers for t in workers.values())
+
+
+def with_idle_timeout(
+    node_type: NodeType, own_s: IdleTimeout | None, cluster_minutes: IdleTimeout
+) -> NodeType:
+    """A type's own timeout, if it has one, takes precedence over the cluster's."""
+    given, unit_s = (cluster_minutes, 60) if own_s is None else (own_s, 1)
+    if given == "auto":
+        return replace(node_type, auto_idle_timeout=True)
+    return replace(node_type, idle_timeout_s=given * unit_s)
 
 
 def _seconds(minutes: float | None) -> float | None:

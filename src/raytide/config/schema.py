@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, JsonValue, field_validator
 
 from raytide.config.fields import (
     Count,
+    IdleTimeout,
     Integer,
     LabelKey,
     LabelValue,
@@ -62,7 +63,7 @@ class TypeSection(Section):
     price_per_hour: Number | None = None
     min_workers: Count = 0
     max_workers: Count | None = None
-    idle_timeout_s: Number | None = None
+    idle_timeout_s: IdleTimeout | None = None
     priority: Annotated[Integer, Field(ge=-(2**31), le=2**31)] = 0
     hosts_per_replica: Annotated[Count, Field(ge=1, le=MAX_HOSTS)] = 1
     node_config: dict[str, Any] = Field(default_factory=dict)
@@ -87,7 +88,7 @@ class ClusterFile(Section):
     available_node_types: dict[Name, TypeSection]
     head_node_type: str
     max_workers: Count | None = None
-    idle_timeout_minutes: Number = 5.0
+    idle_timeout_minutes: IdleTimeout = 5.0
     upscaling_speed: Number | None = None
     policy: PolicySection = PolicySection()
     head_node: dict[str, JsonValue] = Field(default_factory=dict)

@@ -16,6 +16,7 @@ from raytide.config.fields import choice, nearest
 from raytide.config.sheet import Row, Sheet, read_sheet
 from raytide.errors import ConfigError
 from raytide.model.demand import Shape, Strategy
+from raytide.model.holders import HolderKind
 from raytide.model.resources import BYTE_RESOURCES, CPU, GPU, describe_name, quantities
 from raytide.model.trace import Submission, Trace
 
@@ -24,6 +25,7 @@ MAX_BUNDLES = 10_000
 MAX_SPAN_DAYS = 366
 MIDNIGHT_GAP_S = 12 * 3600
 COLUMNS = ("submit", "duration", "count", "cpu", "gpu", "memory", "resources", "labels", "group")
+KINDS = {k.value: k for k in (HolderKind.TASK, HolderKind.ACTOR, HolderKind.SERVE_REPLICA)}
 ALIASES = {
     "submit": ("submitted", "submit_time", "submitted_at", "submit_at"),
     "cpu": ("cpus", "num_cpus", "vcpu", "vcpus", "cores"),
@@ -40,7 +42,7 @@ SUMMARY = re.compile(r"(?i).*\b((sub)?totals?|sum|summe|gesamt|average|avg|mean|
 # Each spelling of a heading, with its column and the unit that it gives to bare numbers.
 HEADINGS = {
     f"{name}{unit}".replace("_", "").lower(): (column, unit)
-    for column in COLUMNS
+    for column in (*COLUMNS, "kind")
     for name in (column, *ALIASES.get(column, ()))
     for unit in ("", *UNITS.get(column, ()))
 }
@@ -97,6 +99,10 @@ class _Reader:
                 close = difflib.get_close_matches(column, self.ignored, n=1)
                 fix = f"Is it `{close[0]}`? Rename that." if close else "Add it."
                 raise ValueError(f"the column `{column}` is missing. {fix}")
+        # A user's own column of this name, with kinds such as `training`, is not ours to judge.
+        kinds = {choice(self._by_column(cells)["kind"]) for _, cells in sheet.rows} - {""}
+        if kinds and not kinds & KINDS.keys():
+            self.ignored.append(sheet.header[1][self._places.pop("kind")])
         self.warnings = [(sheet.header[0], f"the column `{h}` is ignored.") for h in self.ignored]
         self.rows = list(self._rows_of_work(sheet.rows))
         rows = [self._by_column(cells) for _, cells in self.rows]
@@ -130,7 +136,7 @@ class _Reader:
                 "`submit` seems to pass midnight. Add dates, or count on past 24:00:00."
             )
         self._last_s = times[0] if times[0] < SECONDS["day"] else 0.0
-        return Submission(*times, shape, int(count), group)
+        return Submission(*times, shape, int(count), group, _kind(row["kind"]))
 
     def _rows_of_work(self, rows: list[Row]) -> Iterator[Row]:
         """Leaves out what a spreadsheet has around the work: a row of units, and totals."""
@@ -177,7 +183,7 @@ class _Reader:
 
     def _by_column(self, cells: list[str]) -> dict[str, str]:
         given = {column: cells[k] for column, k in self._places.items() if k < len(cells)}
-        return dict.fromkeys(COLUMNS, "") | given
+        return dict.fromkeys((*COLUMNS, "kind"), "") | given
 
     def _number(self, column: str, cell: str) -> float:
         plain = self._numbers.plain(cell)
@@ -238,6 +244,12 @@ def _strategy(cell: str) -> Strategy | None:
     return Strategy(name) if name else None
 
 
+def _kind(cell: str) -> HolderKind:
+    if (name := choice(cell) or HolderKind.TASK) not in KINDS:
+        raise ValueError(f"`{cell[:40]}` is no kind of work. {nearest(name, KINDS)}")
+    return KINDS[name]
+
+
 def row_of(submission: Submission) -> dict[str, object]:
     resources = quantities(submission.shape.resources)
     return {
@@ -253,6 +265,7 @@ def row_of(submission: Submission) -> dict[str, object]:
         or None,
         "labels": submission.shape.where or None,
         "group": submission.group,
+        **({} if submission.kind is HolderKind.TASK else {"kind": submission.kind}),
     }
 
 
@@ -263,7 +276,8 @@ def _written(name: str, quantity: float) -> str:
 
 def write_trace(trace: Trace) -> str:
     text = io.StringIO()
-    writer = csv.DictWriter(text, COLUMNS, lineterminator="\n")
+    has_kinds = any(submission.kind is not HolderKind.TASK for submission in trace)
+    writer = csv.DictWriter(text, (*COLUMNS, "kind") if has_kinds else COLUMNS, lineterminator="\n")
     writer.writeheader()
     for row in map(row_of, trace):
         if isinstance(memory := row["memory"], int | float):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import Field
 
 from raytide.config.document import Document, Location, parse_strictly
-from raytide.config.fields import Number, Section, nearest, validate
+from raytide.config.fields import IdleTimeout, Number, Section, nearest, validate
 from raytide.config.manifests.reading import Template, refusal
 from raytide.config.policy import PolicySection, policy_of
 from raytide.errors import ConfigError
@@ -29,20 +29,35 @@ class Settings(Section):
     fail_fast: bool = False
 
 
+class Idle(Section):
+    idle_timeout_minutes: IdleTimeout | None = None
+
+
 class Price(Section):
     price_per_hour: Number | None = None
+
+
+OF_A_RESOURCE = (*PolicySection.model_fields, *Settings.model_fields, *Idle.model_fields)
 
 
 def settings_of(document: Document) -> Settings:
     return _read(document, ["metadata", "annotations"], Settings, _of_resource(document))
 
 
-def policy_in(document: Document, head: NodeType, workers: Mapping[str, NodeType]) -> Policy:
+def idle_minutes_in(document: Document) -> IdleTimeout | None:
+    """The resources' own fields for this take only numbers, so `auto` needs an annotation."""
+    where = ["metadata", "annotations"]
+    return _read(document, where, Idle, _of_resource(document)).idle_timeout_minutes
+
+
+def policy_in(
+    document: Document, head: NodeType, workers: Mapping[str, NodeType], is_elastic: bool
+) -> Policy:
     where, given = ["metadata", "annotations"], _of_resource(document)
     section = _read(document, where, PolicySection, given)
     try:
         values = _values(document, where, PolicySection, given)
-        return policy_of(Document("", {"policy": values}), section, head, workers)
+        return policy_of(Document("", {"policy": values}), section, head, workers, is_elastic)
     except ConfigError as error:
         raise _respelt(document, where, error) from None
 
@@ -55,8 +70,8 @@ def price_in(document: Document, template: Template, location: Location) -> floa
 
 def _of_resource(document: Document) -> Mapping[str, Any]:
     given = document.data["metadata"].get("annotations") or {}
-    names = [*PolicySection.model_fields, *Settings.model_fields]
-    _check_keys(document, ["metadata", "annotations"], given, [*map(key_of, names), *NOT_SETTINGS])
+    known = [*map(key_of, OF_A_RESOURCE), *NOT_SETTINGS]
+    _check_keys(document, ["metadata", "annotations"], given, known)
     return given
 
 
@@ -96,7 +111,7 @@ def _read(document: Document, where: Location, schema: type[S], given: Mapping[s
 
 
 def _respelt(document: Document, where: Location, error: ConfigError) -> ConfigError:
-    names = "|".join([*PolicySection.model_fields, *Settings.model_fields, *Price.model_fields])
+    names = "|".join([*OF_A_RESOURCE, *Price.model_fields])
     message = re.sub(rf"`({names})\b", lambda found: f"`{key_of(found[1])}", str(error))
     named = re.search(rf"{OURS}[a-z-]+", message)
     return document.error([*where, *([named[0]] if named else [])], message)

@@ -8,7 +8,7 @@ from typing import Any
 from raytide.config.document import Document, Location
 from raytide.config.fields import MAX_COUNT, validate
 from raytide.config.manifests import detection, templates
-from raytide.config.manifests.annotations import policy_in, price_in, settings_of
+from raytide.config.manifests.annotations import idle_minutes_in, policy_in, price_in, settings_of
 from raytide.config.manifests.kuberay_schema import Group, RayClusterSpec, WorkerGroup
 from raytide.config.manifests.limit_keys import kuberay_keys
 from raytide.config.manifests.reading import UnsafeError, ignoring, leftovers, refusal, unsafe
@@ -16,6 +16,7 @@ from raytide.config.manifests.spec import ClusterSpec
 from raytide.config.manifests.start_params import work_out
 from raytide.config.manifests.templates import plain
 from raytide.config.node_types import price_or_estimate
+from raytide.config.policy import can_shrink, with_idle_timeout
 from raytide.errors import ConfigError
 from raytide.kube import names
 from raytide.kube.names import Json, slug
@@ -55,6 +56,7 @@ class _Reader:
         self._ports = (self._port("port", 6379), self._port("dashboard-port", 8265))
         self._service_name = spec.head_group_spec.head_service.metadata.name or f"{name}-head-svc"
         self._annotations = document.data["metadata"].get("annotations") or {}
+        self._idle_minutes = idle_minutes_in(document)
 
     def read(self, last_good: Json) -> ClusterSpec:
         spec, document, auth = self._spec, self._document, self._spec.auth_options
@@ -119,15 +121,10 @@ class _Reader:
             why = "with autoscaling, demand sets the size, from minReplicas up"
             self._ignored.append(ignoring(document, [*at, "replicas"], why))
         idle_s = group.idle_timeout_seconds
-        node_type = replace(
-            node_type,
-            idle_timeout_s=self._spec.autoscaler_options.idle_timeout_seconds
-            if idle_s is None
-            else idle_s,
-            priority=group.priority,
-            hosts=group.num_of_hosts,
-        )
-        return group, raw, node_type
+        if idle_s is None and self._idle_minutes is None:
+            idle_s = self._spec.autoscaler_options.idle_timeout_seconds
+        node_type = replace(node_type, priority=group.priority, hosts=group.num_of_hosts)
+        return group, raw, with_idle_timeout(node_type, idle_s, self._idle_minutes or 0)
 
     def _config(
         self, head: NodeType, groups: list[tuple[WorkerGroup, Json, NodeType]], fixed: bool
@@ -141,7 +138,7 @@ class _Reader:
             types[group.group_name] = replace(node_type, min_workers=least, max_workers=most)
         # Beside a sidecar that sets `replicas`, a budget can only hold workers back.
         floors = {name: replace(t, min_workers=0) for name, t in types.items()}
-        policy = policy_in(self._document, head, floors if fixed else types)
+        policy = policy_in(self._document, head, floors if fixed else types, can_shrink(types))
         if self._spec.upgrade_strategy.type == "None":
             policy = replace(policy, max_disruption=Portion(0))
         is_paced = self._spec.autoscaler_options.upscaling_mode == "Conservative" and not fixed

@@ -8,11 +8,12 @@ from pydantic import Field
 from raytide.config.document import Document, Location
 from raytide.config.fields import Count, Name, Number, nearest, validate
 from raytide.config.manifests import detection, scripted, templates
-from raytide.config.manifests.annotations import policy_in, price_in, settings_of
+from raytide.config.manifests.annotations import idle_minutes_in, policy_in, price_in, settings_of
 from raytide.config.manifests.limit_keys import manifest_keys
 from raytide.config.manifests.reading import Fields, Loose, Template, leftovers, refusal
 from raytide.config.manifests.scripted import Script, scripted_type
 from raytide.config.manifests.spec import ClusterSpec
+from raytide.config.policy import can_shrink, with_idle_timeout
 from raytide.config.schema import DEFAULT_MAX_WORKERS, ResourceName
 from raytide.kube.names import CREATED_BY, Json
 from raytide.model.config import ClusterConfig, NodeType
@@ -99,19 +100,17 @@ def read_legacy(document: Document, name: str, raw: Any) -> ClusterSpec:
     start = spec.head_start_ray_commands or scripted.HEAD_START
     lines = [*spec.setup_commands, *spec.head_setup_commands, *start]
     head = node_type(indexes[spec.head_pod_type], Script(lines, ports[0], f"{name}-ray-token"))
-    workers = {}
+    workers, annotated = {}, idle_minutes_in(document)
+    idle_minutes = spec.idle_timeout_minutes if annotated is None else annotated
     for index, pod_type in enumerate(spec.pod_types):
         least, most = pod_type.min_workers, _most(spec, pod_type)
         if least > most:
             words = f"is above its maxWorkers of {most}. Lower the one or raise the other."
             raise refusal(document, ["spec", "podTypes", index, "minWorkers"], words)
         if pod_type is not head_type or most:
-            workers[pod_type.name] = replace(
-                node_type(index, Script(_worker_lines(spec, pod_type, ports[0]))),
-                min_workers=least,
-                max_workers=most,
-                idle_timeout_s=spec.idle_timeout_minutes * 60,
-            )
+            worker = node_type(index, Script(_worker_lines(spec, pod_type, ports[0])))
+            worker = replace(worker, min_workers=least, max_workers=most)
+            workers[pod_type.name] = with_idle_timeout(worker, None, idle_minutes)
     most = (
         sum(t.max_workers for t in workers.values())
         if spec.max_workers is None
@@ -128,7 +127,7 @@ def read_legacy(document: Document, name: str, raw: Any) -> ClusterSpec:
         provider="kubernetes",
         provider_settings=settings_of(document).model_dump(),
         upscaling_speed=spec.upscaling_speed,
-        policy=policy_in(document, head, workers),
+        policy=policy_in(document, head, workers, can_shrink(workers, most)),
         limit_keys=_limit_keys(spec),
         warnings=tuple(dict.fromkeys(warnings)),
     )
