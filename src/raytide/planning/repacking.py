@@ -8,7 +8,6 @@ everything afresh in several orders. Its work is bounded by counts, never by the
 
 import itertools
 from collections.abc import Iterator
-from random import Random
 
 import numpy as np
 
@@ -38,7 +37,7 @@ def repacked(start: Rack, planned: Rack, requests: list[Request]) -> Rack | None
 
 class _Search:
     def __init__(self, planned: Assignment) -> None:
-        self._planned, self._random = planned, Random(0)
+        self._planned, self._random = planned, np.random.default_rng(0)
         space = self._space = planned.space
         items = [request.options[0] for request in planned.requests]
         self._need = space.need[items]
@@ -96,11 +95,13 @@ class _Search:
     def _step(self, current: Assignment, weight: list[float], any_type: bool) -> Assignment:
         random, trial = self._random, current.copy()
         loaded = [index for index, node in enumerate(trial.nodes) if node.load]
-        emptied = set(random.sample(loaded, min(len(loaded), random.randint(1, MAX_EMPTIED))))
+        emptied = {
+            loaded[k] for k in random.permutation(len(loaded))[: 1 + self._below(MAX_EMPTIED)]
+        }
         short = [r for r, count in enumerate(trial.left) if count]
         # Among many nodes, chance alone would rarely hit the few that a request is confined to.
-        if short and (rivals := trial.rivals(random.choice(short))):
-            emptied.add(random.choice(rivals))
+        if short and (rivals := trial.rivals(short[self._below(len(short))])):
+            emptied.add(rivals[self._below(len(rivals))])
         trial.empty(emptied)
         waiting = [r for r, count in enumerate(trial.left) if count]
         waiting.sort(key=lambda r: -weight[r] * random.random())
@@ -109,6 +110,9 @@ class _Search:
             random.shuffle(types)
             trial.place(r, types if any_type else sorted(types, key=self._avoided[r].__getitem__))
         return trial
+
+    def _below(self, bound: int) -> int:
+        return int(self._random.integers(bound))
 
     def _restarted(self) -> Assignment:
         blank, best, effort = self._planned.copy(), self._planned, 0
