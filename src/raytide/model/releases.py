@@ -6,13 +6,26 @@ from raytide.model.ray import RayState
 
 OLDEST_SUPPORTED = (2, 46)
 TOKEN_SINCE = (2, 52)  # an older Ray ignores RAY_AUTH_MODE, and says nothing of it
+CORDON_SINCE = (2, 55)  # the first GCS that can resize a node
+SERVE_MOVES_SINCE = (2, 60)  # an older Serve leaves its replicas on a draining node
 NO_TOKEN = "token"  # the topic of that problem
 
 
 def is_before(version: str, release: tuple[int, int]) -> bool:
     """False for a version that is unknown or cannot be read."""
+    found = _release_of(version)
+    return found is not None and found < release
+
+
+def is_at_least(version: str, release: tuple[int, int]) -> bool:
+    """False for a version that is unknown or cannot be read."""
+    found = _release_of(version)
+    return found is not None and found >= release
+
+
+def _release_of(version: str) -> tuple[int, int] | None:
     found = re.match(r"([0-9]{1,4})\.([0-9]{1,4})", version)
-    return found is not None and (int(found[1]), int(found[2])) < release
+    return (int(found[1]), int(found[2])) if found else None
 
 
 def lack_of_token(version: str) -> str:

@@ -83,6 +83,12 @@ class HeadLink:
     def cordon(self, head_id: str, node_id: str, message: str, deadline: float) -> None:
         self._link().cordon(head_id, node_id, message, deadline)
 
+    def resize(self, head_id: str, node_id: str, cpus: int, cordoned: bool) -> None:
+        self._link().resize(head_id, node_id, cpus, cordoned)
+
+    def evacuate(self, head_id: str, node_id: str, message: str, replicas: bool) -> str | None:
+        return self._link().evacuate(head_id, node_id, message, replicas)
+
     def report(self, report: RayReport) -> None:
         if not self._has_rival:
             self._link().report(report)

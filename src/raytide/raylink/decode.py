@@ -5,6 +5,7 @@ The installed Ray supplies the message classes, and older ones lack some fields.
 
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -21,10 +22,12 @@ from raytide.model.demand import (
 )
 from raytide.model.ray import NodeStatus, RayNode, RayState
 from raytide.model.resources import GROUP_RESOURCE, amounts
+from raytide.raylink.cordon import as_if_open
 
 HEAD_RESOURCE = "node:__internal_head__"
 GROUP_LABEL_PREFIX = "_PG_"
 RESOURCE_IN_USE = re.compile(r"Resource: (.+) currently in use\.?")
+HOLDS_A_GROUP = "holding a placement group"
 NOT_IN = 2
 STATUSES = {2: NodeStatus.DEAD, 3: NodeStatus.IDLE, 4: NodeStatus.DRAINING}
 
@@ -44,7 +47,7 @@ class NodeDecoder:
             idle_ms = row.idle_duration_ms
             row.idle_duration_ms = row.node_state_version = 0
             key = row.SerializeToString(deterministic=True)
-            self._known[key] = node = known.get(key) or _node(row)
+            self._known[key] = node = known.get(key) or decode_node(row)
             if node.status is NodeStatus.IDLE:
                 idle_s[node.id] = idle_ms / 1000
         return tuple(sorted(self._known.values(), key=attrgetter("id"))), idle_s
@@ -77,11 +80,11 @@ def decode_state(message: Any, head_id: str, decoder: NodeDecoder) -> RayState:
     )
 
 
-def _node(row: Any) -> RayNode:
+def decode_node(row: Any) -> RayNode:
     # A status that we do not know counts as busy, which is never removed.
     status = STATUSES.get(row.status, NodeStatus.BUSY)
     prefix = GROUP_LABEL_PREFIX
-    return RayNode(
+    node = RayNode(
         id=row.node_id.hex(),
         status=status,
         instance_id=row.instance_id,
@@ -95,6 +98,19 @@ def _node(row: Any) -> RayNode:
         activity=_activity(tuple(row.node_activity)) if status is NodeStatus.BUSY else "",
         node_type=row.ray_node_type_name,
     )
+    return _with_true_status(as_if_open(node))
+
+
+def _with_true_status(node: RayNode) -> RayNode:
+    """A resize makes Ray forget that CPUs are reserved, and it would then retire the node."""
+    if node.status is not NodeStatus.IDLE:
+        return node
+    if node.groups or any(GROUP_RESOURCE.search(name) for name, _ in node.total):
+        return replace(node, status=NodeStatus.BUSY, activity=HOLDS_A_GROUP)
+    # Copies of other nodes' objects take room in the store, and are no reason to stay.
+    if used := [name for name, _ in node.used if name != "object_store_memory"]:
+        return replace(node, status=NodeStatus.BUSY, activity=f"using {', '.join(used)}")
+    return node
 
 
 @lru_cache(maxsize=1024)
@@ -105,7 +121,7 @@ def _activity(lines: tuple[str, ...]) -> str:
         if not (match := RESOURCE_IN_USE.fullmatch(line)):
             parts.add("running tasks or actors" if line.startswith("Busy workers") else line)
         elif GROUP_RESOURCE.search(match[1]):
-            parts.add("holding a placement group")
+            parts.add(HOLDS_A_GROUP)
         elif match[1] == "object_store_memory":
             parts.add("holding objects")
         else:
@@ -113,7 +129,7 @@ def _activity(lines: tuple[str, ...]) -> str:
     return "; ".join(sorted(parts) + [f"using {', '.join(sorted(used))}"] * bool(used))
 
 
-def _selector(message: Any) -> Selector:
+def decode_selector(message: Any) -> Selector:
     return tuple(
         sorted(
             Constraint(c.label_key, tuple(sorted(c.label_values)), c.operator == NOT_IN)
@@ -123,7 +139,7 @@ def _selector(message: Any) -> Selector:
 
 
 def _shape(request: Any, also: Selector = ()) -> Shape:
-    selectors = [_selector(s) for s in getattr(request, "label_selectors", ())] or [()]
+    selectors = [decode_selector(s) for s in getattr(request, "label_selectors", ())] or [()]
     return Shape(amounts(request.resources_bundle), tuple(s + also for s in selectors))
 
 
@@ -148,6 +164,6 @@ def _group(gang: Any) -> Group:
 def _layout(option: Any) -> Layout:
     locality = getattr(option, "locality_requirement", None)
     # After a partial loss, this selects the domain that the surviving bundles are in.
-    pinned = _selector(locality.label_selector) if locality else ()
+    pinned = decode_selector(locality.label_selector) if locality else ()
     bundles = _merged(Demand(_shape(request, pinned), 1) for request in option.resource_requests)
     return Layout(bundles, locality.locality_constraint.label_name if locality else "")

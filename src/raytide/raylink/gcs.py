@@ -6,23 +6,26 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from ray.core.generated import autoscaler_pb2 as scaling
 
 from raytide.clock import to_wall
 from raytide.errors import ClusterError
 from raytide.model.demand import Demand
-from raytide.model.ray import Drivers, RayReport, RayState
-from raytide.model.releases import lack_of_token
-from raytide.raylink import console, encode, legacy, library_actors
+from raytide.model.holders import may_evacuate
+from raytide.model.ray import Drivers, NodeStatus, RayReport, RayState
+from raytide.model.releases import CORDON_SINCE, is_at_least, lack_of_token
+from raytide.raylink import console, cordon, drain_orders, encode, legacy, library_actors, tables
 from raytide.raylink.access import Access
 from raytide.raylink.channel import Channel, HeadReplacedError
-from raytide.raylink.decode import NodeDecoder, decode_state
+from raytide.raylink.decode import NodeDecoder, decode_node, decode_state
+from raytide.raylink.holders import HolderWatch
 from raytide.raylink.presence import Card, Presence
 from raytide.raylink.version import head_version
 
-DRIVER_CHECK_S, LEGACY_STATUS_S = 2.0, 2.0
+DRIVER_CHECK_S, LEGACY_STATUS_S, ORDER_CHECK_S = 2.0, 2.0, 1.0
+HAS_RESIZE_MESSAGES = hasattr(scaling, "ResizeRayletResourceInstancesRequest")
+HAS_A_DRIVER = "a driver is attached to it"
 RAYS_OWN = "_ray_internal_"  # the start of a namespace
 MAX_UNSAID = 50
 
@@ -45,7 +48,9 @@ class GcsLink:
         self._report: RayReport | None = None
         self._drivers = Drivers()
         self._has_only_library_actors = False
-        self._next_driver_check = self._next_status = 0.0
+        self._holders = HolderWatch(self._channel, self._clock)
+        self._orders: frozenset[str] = frozenset()
+        self._next_driver_check = self._next_status = self._next_order_check = 0.0
 
     @property
     def rival_is_proven(self) -> bool:
@@ -82,11 +87,20 @@ class GcsLink:
         if with_drivers and self._has_only_library_actors:
             state = library_actors.with_idle_head(state)
         drivers = self._drivers if with_drivers else None
-        return replace(state, rival=presence.has_rival, drivers=drivers)
+        if self._clock() >= self._next_order_check:
+            self._orders = drain_orders.read(channel, head_id, state.nodes, tidy=presence.is_ours)
+            self._next_order_check = self._clock() + ORDER_CHECK_S
+        return replace(
+            state,
+            rival=presence.has_rival,
+            drivers=drivers,
+            drain_orders=self._orders,
+            holders=self._holders.latest(state),
+        )
 
     def drain(self, head_id: str, node_id: str, message: str) -> str | None:
-        if self._hosts_a_driver(head_id, bytes.fromhex(node_id)):
-            return "a driver is attached to it"
+        if self._hosts_a_driver(head_id, node_id):
+            return HAS_A_DRIVER
         reply = self._channel.autoscaler(
             "DrainNode",
             head_id,
@@ -97,13 +111,50 @@ class GcsLink:
         return None if reply.is_accepted else reply.rejection_reason_message or "it is not idle"
 
     def cordon(self, head_id: str, node_id: str, message: str, deadline: float) -> None:
+        self._drain_for_good(head_id, node_id, message, max(0, int(to_wall(deadline) * 1000)))
+
+    def resize(self, head_id: str, node_id: str, cpus: int, cordoned: bool) -> None:
+        self._channel.autoscaler(
+            "ResizeRayletResourceInstances",
+            head_id,
+            node_id=bytes.fromhex(node_id),
+            resources=cordon.resources_for(cpus, cordoned),
+        )
+
+    def evacuate(self, head_id: str, node_id: str, message: str, replicas: bool) -> str | None:
+        reply = self._channel.autoscaler("GetClusterResourceState", head_id)
+        rows = reply.cluster_resource_state.node_states
+        node = next((decode_node(row) for row in rows if row.node_id.hex() == node_id), None)
+        # A second drain would wipe out the deadline of a preemption.
+        if node is None or node.status in (NodeStatus.DEAD, NodeStatus.DRAINING):
+            return None
+        if node.is_head:
+            return "it is the head"
+        if node.groups:
+            return "it holds a placement group"
+        if self._hosts_a_driver(head_id, node_id):
+            return HAS_A_DRIVER
+        version = head_version(self._channel, head_id)
+        if (actors := tables.actors(self._channel, head_id, version)) is None:
+            return "the cluster has too many actors to tell whether it holds one"
+        if not may_evacuate(tuple(actor for where, actor in actors if where == node_id), replicas):
+            return "it holds an actor"
+        self._drain_for_good(head_id, node_id, message, deadline_ms=0)
+        return None
+
+    def order_drain(self, head_id: str, node_id: str) -> None:
+        """Ask whichever controller has this head, now or later, to empty and remove the worker."""
+        drain_orders.place(self._channel, head_id, node_id)
+
+    def _drain_for_good(self, head_id: str, node_id: str, message: str, deadline_ms: int) -> None:
+        """To Ray, a deadline of 0 is none."""
         self._channel.autoscaler(
             "DrainNode",
             head_id,
             node_id=bytes.fromhex(node_id),
             reason=scaling.DRAIN_NODE_REASON_PREEMPTION,
             reason_message=message,
-            deadline_timestamp_ms=max(0, int(to_wall(deadline) * 1000)),
+            deadline_timestamp_ms=deadline_ms,
         )
 
     def report(self, report: RayReport) -> None:
@@ -165,7 +216,10 @@ class GcsLink:
         if self._version is None:  # a head writes it before it starts its raylet
             self._version = head_version(self._channel, state.head_id)
         ignores_token = bool(self._channel.access.token and lack_of_token(self._version))
-        return replace(state, version=self._version, ignores_token=ignores_token)
+        can_cordon = HAS_RESIZE_MESSAGES and is_at_least(self._version, CORDON_SINCE)
+        return replace(
+            state, version=self._version, ignores_token=ignores_token, can_cordon=can_cordon
+        )
 
     def _with_legacy_floor(self, state: RayState) -> RayState:
         if self._is_legacy is None:
@@ -178,23 +232,18 @@ class GcsLink:
         # A driver that has the flag in its own environment uses the newer way.
         return replace(state, floor=floor or state.floor)
 
-    def _hosts_a_driver(self, head_id: str, node_id: bytes) -> bool:
+    def _hosts_a_driver(self, head_id: str, node_id: str) -> bool:
         """Ray calls such a node idle, yet the driver dies with it."""
-        jobs = self._jobs(head_id)
-        field = "node_id" if jobs and hasattr(jobs[0].driver_address, "node_id") else "raylet_id"
-        return any(getattr(j.driver_address, field) == node_id for j in jobs if not j.is_dead)
+        jobs = tables.jobs(self._channel, head_id)
+        return any(tables.node_of(j.driver_address) == node_id for j in jobs if not j.is_dead)
 
     def _count_drivers(self, head_id: str) -> None:
         # The dashboard attaches drivers of its own, which never leave.
-        jobs = [j for j in self._jobs(head_id) if not j.config.ray_namespace.startswith(RAYS_OWN)]
+        every = tables.jobs(self._channel, head_id)
+        jobs = [j for j in every if not j.config.ray_namespace.startswith(RAYS_OWN)]
         self._drivers = Drivers(attached=sum(not job.is_dead for job in jobs), ever=len(jobs))
         self._has_only_library_actors = (
             not self._drivers.attached
             and library_actors.are_the_only_actors(self._channel, head_id)
         )
         self._next_driver_check = self._clock() + DRIVER_CHECK_S
-
-    def _jobs(self, head_id: str) -> Any:
-        briefly = {"skip_submission_job_info_field": True, "skip_is_running_tasks_field": True}
-        reply = self._channel.call("JobInfoGcsService", "GetAllJobInfo", head_id, **briefly)
-        return reply.job_info_list

@@ -1,0 +1,103 @@
+"""What holds each node, according to the GCS's tables of actors, tasks, groups and jobs."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ray.core.generated import common_pb2, gcs_pb2
+
+from raytide.model.demand import Constraint, Selector, Shape
+from raytide.model.holders import Holder, HolderKind
+from raytide.model.releases import SERVE_MOVES_SINCE, is_at_least
+from raytide.model.resources import amounts
+from raytide.raylink.channel import Channel
+from raytide.raylink.decode import decode_selector
+
+MAX_ROWS = 10_000  # of one answer
+MAX_NAME = 200
+SERVE_NAMESPACE, SERVE_REPLICA = "serve", "SERVE_REPLICA::"
+SERVE_PROXY = "SERVE_PROXY_ACTOR"  # HAProxy's manager is named in the same way
+Actor = gcs_pb2.ActorTableData
+
+Placed = tuple[str, Holder]  # with its node's id. The holder's job is still Ray's id for it
+
+
+def actors(channel: Channel, head_id: str, version: str) -> list[Placed] | None:
+    """Those whose constructors still run count too. None if there are too many to tell."""
+    found, replicas_move = [], is_at_least(version, SERVE_MOVES_SINCE)
+    # In the order of an actor's life, so that one which starts meanwhile is not missed.
+    rows = {}
+    for state in (Actor.RESTARTING, Actor.PENDING_CREATION, Actor.ALIVE):
+        query = {"filters": {"state": state}, "limit": MAX_ROWS}
+        reply = channel.call("ActorInfoGcsService", "GetAllActorInfo", head_id, **query)
+        if len(reply.actor_table_data) >= MAX_ROWS:
+            return None
+        rows |= {row.actor_id: row for row in reply.actor_table_data}
+    for row in rows.values():
+        if _is_set(row.address.worker_id):  # until then, the address is where it is queued
+            found.append((node_of(row.address), holder_of(row, replicas_move)))
+    return found
+
+
+def holder_of(actor: Any, replicas_move: bool) -> Holder:
+    """A replica that Serve would not move, or not without its group, is an actor like any other."""
+    job, is_serves = actor.job_id.hex(), actor.ray_namespace == SERVE_NAMESPACE
+    if is_serves and actor.name.startswith(SERVE_PROXY):
+        return Holder(HolderKind.SERVE_PROXY, job=job)
+    is_replica = is_serves and actor.name.startswith(SERVE_REPLICA)
+    if is_replica and replicas_move and not _is_set(actor.placement_group_id):
+        # The name goes on as APPLICATION#DEPLOYMENT#ID.
+        deployment = actor.name.removeprefix(SERVE_REPLICA).rpartition("#")[0].replace("#", "/", 1)
+        return Holder(HolderKind.SERVE_REPLICA, deployment[:MAX_NAME], job, shape=_shape(actor))
+    return Holder(HolderKind.ACTOR, actor.class_name[:MAX_NAME], job)
+
+
+def tasks(channel: Channel, head_id: str) -> Iterator[Placed]:
+    """None at all if there are too many, since a part would be a different one each time."""
+    running = {"state_filters": [{"state": "RUNNING"}], "exclude_driver": True}
+    query = {"filters": running, "limit": MAX_ROWS}
+    reply = channel.call("TaskInfoGcsService", "GetTaskEvents", head_id, **query)
+    for row in () if reply.num_truncated else reply.events_by_task:
+        if row.HasField("task_info") and row.task_info.type == common_pb2.NORMAL_TASK:
+            name = row.task_info.func_or_class_name[:MAX_NAME]
+            yield row.state_updates.node_id.hex(), Holder(HolderKind.TASK, name, row.job_id.hex())
+
+
+def group(channel: Channel, head_id: str, group_id: str) -> Holder:
+    query = {"placement_group_id": bytes.fromhex(group_id)}
+    reply = channel.call("PlacementGroupInfoGcsService", "GetPlacementGroup", head_id, **query)
+    row = reply.placement_group_table_data
+    return Holder(HolderKind.GROUP, row.name[:MAX_NAME], row.creator_job_id.hex())
+
+
+def jobs(channel: Channel, head_id: str) -> Any:
+    briefly = {"skip_submission_job_info_field": True, "skip_is_running_tasks_field": True}
+    return channel.call("JobInfoGcsService", "GetAllJobInfo", head_id, **briefly).job_info_list
+
+
+def node_of(address: Any) -> str:
+    return bytes(address.node_id if hasattr(address, "node_id") else address.raylet_id).hex()
+
+
+def _is_set(ray_id: bytes) -> bool:
+    """Ray's nil id is all ones."""
+    return bool(ray_id.strip(b"\xff"))
+
+
+def _shape(actor: Any) -> Shape:
+    fallbacks = actor.fallback_strategy.options if hasattr(actor, "fallback_strategy") else ()
+    first = _selector(getattr(actor, "label_selector", {}))
+    selectors = (first, *(decode_selector(option.label_selector) for option in fallbacks))
+    return Shape(amounts(actor.required_resources), selectors)
+
+
+def _selector(written: Any) -> Selector:
+    """The table has each constraint as the user wrote it: `a`, `!a`, `in(a,b)` or `!in(a,b)`."""
+    constraints = []
+    for key, text in written.items():
+        wanted = text.removeprefix("!")
+        values = (
+            listed[1].split(",") if (listed := re.fullmatch(r"in\((.*)\)", wanted)) else [wanted]
+        )
+        constraints.append(Constraint(key, tuple(sorted(set(values))), text.startswith("!")))
+    return tuple(sorted(constraints))
