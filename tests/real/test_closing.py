@@ -1,5 +1,7 @@
 """Closing, emptying and looking into workers, through the link alone, on one real cluster."""
 
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -18,7 +20,7 @@ from tests.real.by_hand import HandMade
 from tests.support import demand
 from tests.waiting import wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.core_loop]
 CAN_CORDON = is_at_least(ray.__version__, CORDON_SINCE)
 SERVE_MOVES = is_at_least(ray.__version__, SERVE_MOVES_SINCE)
 
@@ -127,14 +129,18 @@ def test_a_cordoned_worker_finishes_its_work_and_takes_more_only_once_reopened(s
     ("hold", "release"),
     [
         ("held = placement_group([{'CPU': 1}]); held.wait(60)", "remove_placement_group(held)"),
-        ("held = Actor.remote(); ray.get(held.pid.remote())", "del held"),
+        ("held = Actor.options(**on_a).remote(); ray.get(held.pid.remote())", "del held"),
         ("held = ray.remote(lambda: bytes(2**20)).remote(); ray.wait([held])", "del held"),
     ],
     ids=["group", "actor", "object"],
 )
 def test_a_resize_does_not_make_a_held_worker_look_idle(site, hold, release):
     site.when("a", is_idle)
-    site.driver.do(hold.replace("Actor.", "Actor.options(num_cpus=0, resources={'a': 1})."))
+    site.driver.do(f"""
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as On
+        on_a = dict(num_cpus=0, scheduling_strategy=On("{site.ids["a"]}", soft=False))
+        {hold}
+    """)
     site.when(
         "a", lambda node: not is_idle(node) and (node.groups or not amount_of(node.used, CPU))
     )
@@ -169,7 +175,8 @@ def test_holders_are_named_and_those_that_would_never_leave_bar_an_evacuation(si
 
 def test_an_evacuated_worker_ends_after_its_work_and_its_order_goes_with_it(site, tmp_path):
     site.add("b")
-    site.link.order_drain(site.head_id, site.ids["b"])
+    _, *arguments = drain_orders.command(site.ray.address, site.ids["b"])
+    subprocess.run([sys.executable, *arguments], env=site.ray.rig.environment, check=True)
     wait_for(lambda: site.link.read().drain_orders == {site.ids["b"]})
     site.driver.do(f"task = until.options(resources={{'b': 1}}).remote('{tmp_path}/go')")
     site.when_held_by("b", "task")
@@ -184,22 +191,20 @@ def test_an_evacuated_worker_ends_after_its_work_and_its_order_goes_with_it(site
         assert not channel.get(site.head_id, drain_orders.PREFIX + site.ids["b"])
 
 
-def test_a_serve_replica_moves_with_no_failed_request_where_serve_can_move_it(site):
-    selector = {"label_selector": {"zone": "!in(x,y)"}} if SERVE_MOVES else {}
-    site.driver.do(f"""
+@pytest.mark.skipif(not SERVE_MOVES, reason="this Serve leaves replicas on a draining node")
+def test_a_serve_replica_moves_before_its_worker_ends_with_no_failed_request(site):
+    site.driver.do("""
         from ray import serve
 
-        @serve.deployment(ray_actor_options={ {"num_cpus": 0.5, **selector} })
+        options = {"num_cpus": 0.5, "label_selector": {"zone": "!in(x,y)"}}
+
+        @serve.deployment(ray_actor_options=options)
         def where():
             return ray.get_runtime_context().get_node_id()
 
-        serve.start(proxy_location="EveryNode", http_options={{"port": 0}})
+        serve.start(proxy_location="EveryNode", http_options={"port": 0})
         handle = serve.run(where.bind(), name="app")
     """)
-    if not SERVE_MOVES:
-        site.when_held_by("a", "actor", "serve_proxy")
-        assert site.evacuate("a") == "it holds an actor"
-        return
     _, replica = site.when_held_by("a", "serve_proxy", "serve_replica")
     assert replica.name == "app/where"
     assert replica.shape.resources == ((CPU, UNIT // 2),)

@@ -50,7 +50,7 @@ class Cloud:
 class Head:
     """Every machine of its cloud joins it, and is busy. Until then, it asks for two."""
 
-    rival_is_proven = False
+    rival_is_proven, settings, orders = False, "{}", ()
 
     def __init__(self, head_id, cloud=None):
         self.id, self.cloud, self.card, self.rival, self.error = head_id, cloud, Card(), False, None
@@ -66,6 +66,12 @@ class Head:
         ]
         nodes = (self.node, *workers, *self.others)
         return RayState(self.id, nodes, () if workers else self.wants, rival=self.rival)
+
+    def system_config(self, head_id):
+        return self.settings
+
+    def order_drain(self, head_id, node_id):
+        self.orders = (*self.orders, node_id)
 
     def report(self, *_):
         pass

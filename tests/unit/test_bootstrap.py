@@ -11,7 +11,7 @@ from raytide.bootstrap.node import Node
 from raytide.bootstrap.shell import Shell
 from raytide.errors import ClusterError
 from raytide.model.config import NodeType
-from raytide.model.ray_settings import SHAPE_LIMIT
+from raytide.model.ray_settings import PACKING, SHAPE_LIMIT
 from raytide.model.recipe import INSTALL_RAY, Docker, Recipe, Step
 from tests.waiting import wait_for
 
@@ -55,6 +55,12 @@ def test_ray_starts_with_our_settings_unless_the_user_has_their_own(node, tmp_pa
     (tmp_path / ".bashrc").write_text(bashrc)
     node(start=steps(f"printenv {SHAPE_LIMIT} >limit")).start()
     assert (tmp_path / "limit").read_text().strip() == limit
+
+
+def test_ray_starts_with_the_settings_for_packing_that_the_user_has_not_set(node, tmp_path):
+    (tmp_path / ".bashrc").write_text("export RAY_scheduler_spread_threshold=0.7")
+    node(start=steps(f"printenv {' '.join(PACKING)} >values"), defaults=PACKING).start()
+    assert (tmp_path / "values").read_text().split() == ["0.7", "0"]
 
 
 def test_a_daemon_holds_nothing_up_and_is_ours_to_end(node, tmp_path):

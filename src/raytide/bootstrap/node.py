@@ -153,7 +153,7 @@ class Node:
             inside.write(f"{home_of(self.uid)}/token", self.token)
         for step in self.recipe.start:
             line = without_monitor(step.line) if self.is_head else step.line
-            line = scripts.with_defaults(line, ray_settings.DEFAULTS)
+            line = scripts.with_defaults(line, {**ray_settings.DEFAULTS, **self.recipe.defaults})
             self._step(inside, replace(step, line=line), self._variables() | {MARK: mark})
         if self.is_head:
             inside.ask(scripts.ending_rays_monitor(mark))

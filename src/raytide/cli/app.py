@@ -180,6 +180,20 @@ def events(
 
 
 @app.command()
+def drain(
+    cluster: ClusterName,
+    worker: Annotated[str, typer.Argument(help="Its id or its machine, as `status` shows them.")],
+    namespace: Namespace = None,
+    context: Context = None,
+) -> None:
+    """Give a worker no more work, and remove it when it is empty."""
+    from raytide.cli.drain import drain
+    from raytide.cli.finding import Named
+
+    drain(Named(cluster, namespace, context), worker)
+
+
+@app.command()
 def clear_request_resources(cluster: ClusterName) -> None:
     """Clear a request_resources call that its driver left behind, so that its workers can go."""
     from raytide.cli.floor import clear

@@ -1,6 +1,7 @@
 """Finds what a command names: a cluster of this machine's, or a resource of the operator's."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -9,6 +10,7 @@ from raytide.kube.names import LEGACY_CLUSTER, RAY_CLUSTER, RAY_JOB, Json, Kind
 from raytide.local.cluster import Cluster, locate
 from raytide.local.view import read_events, read_timeline
 from raytide.monitor.records import MonitorDir
+from raytide.raylink.access import Access, access_to, tls_from
 
 if TYPE_CHECKING:
     from raytide.operator.view import Resource
@@ -73,6 +75,17 @@ def monitored(name_or_file: str) -> MonitorDir | None:
         if (seen := directory.recall()) and (not record or seen.created_at > record.created_at)
     ]
     return monitors[max(found)[2]] if found else None
+
+
+def head_of(name_or_file: str) -> tuple[Access, str]:
+    """With the head's id, if another head could have taken its address since it was noted."""
+    if (monitor := monitored(name_or_file)) and (seen := monitor.recall()):
+        access = access_to(seen.ray_address, os.environ)
+        return replace(access, tls=tls_from(os.environ)), seen.head_id
+    directory = locate(Cluster.find(name_or_file).name)
+    if (record := directory.read()) is None or record.state != "up":
+        raise UsageError(f"{directory.name} is down, so it has no head to ask.")
+    return directory.access(record, record.ray_address), ""
 
 
 def resource(named: Named, kinds: tuple[Kind, ...]) -> "Resource | None":

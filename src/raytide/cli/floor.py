@@ -1,14 +1,10 @@
 """The command that clears a cluster's `request_resources`."""
 
-import os
 from contextlib import closing
-from dataclasses import replace
 
 from raytide.cli import finding, render
 from raytide.cli.finding import Named
 from raytide.errors import ClusterError, UsageError
-from raytide.local.cluster import Cluster, locate
-from raytide.raylink.access import Access, access_to, tls_from
 from raytide.raylink.gcs import GcsLink
 
 OUT_OF_REACH = (
@@ -19,7 +15,9 @@ OUT_OF_REACH = (
 
 
 def clear(name_or_file: str) -> None:
-    access, head_id = _head_of(name_or_file)
+    if finding.resource(Named(name_or_file), finding.CLUSTERS):
+        raise UsageError(OUT_OF_REACH)
+    access, head_id = finding.head_of(name_or_file)
     with closing(GcsLink(access)) as link:
         ray = link.read()
         if head_id and ray.head_id != head_id:
@@ -30,16 +28,3 @@ def clear(name_or_file: str) -> None:
             render.show("\n  ".join(["Cleared request_resources:", *map(str, ray.floor)]))
         else:
             raise ClusterError("A driver has just changed the request, so it was not cleared.")
-
-
-def _head_of(name_or_file: str) -> tuple[Access, str]:
-    """With the head's id, if another head could have taken its address since it was noted."""
-    if finding.resource(Named(name_or_file), finding.CLUSTERS):
-        raise UsageError(OUT_OF_REACH)
-    if (monitor := finding.monitored(name_or_file)) and (seen := monitor.recall()):
-        access = access_to(seen.ray_address, os.environ)
-        return replace(access, tls=tls_from(os.environ)), seen.head_id
-    directory = locate(Cluster.find(name_or_file).name)
-    if (record := directory.read()) is None or record.state != "up":
-        raise UsageError(f"{directory.name} is down, so it has no request to clear.")
-    return directory.access(record, record.ray_address), ""

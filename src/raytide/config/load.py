@@ -17,6 +17,7 @@ from raytide.config.fields import nearest, validate
 from raytide.config.instance_types import guess_resources
 from raytide.config.limit_keys import limit_keys
 from raytide.config.node_types import fingerprint, price_or_estimate, sized
+from raytide.config.placement import with_placement
 from raytide.config.policy import can_shrink, policy_of, with_idle_timeout
 from raytide.config.remote import HostsSection, flags_of, read_remote, with_each_host_once
 from raytide.config.remote import remarks as remote_remarks
@@ -86,7 +87,7 @@ def parse_config(content: bytes, path: Path) -> ClusterConfig:
             for key in cluster_file.UNUSED
             if key in provider
         ]
-    return ClusterConfig(
+    config = ClusterConfig(
         name=file.cluster_name,
         head=head,
         worker_types=workers,
@@ -105,6 +106,7 @@ def parse_config(content: bytes, path: Path) -> ClusterConfig:
             *remarks,
         ),
     )
+    return with_placement(config)
 
 
 def _cluster_file(content: bytes, path: Path) -> Document:

@@ -109,6 +109,7 @@ class StatusWriter:
             created_at=claim.created_at,
             drifted=self._config.has_edited(claim.node_type, claim.fingerprint),
             machine=view.machine,
+            node_id=claim.node_id,
         )
 
 

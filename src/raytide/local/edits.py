@@ -11,6 +11,8 @@ from raytide.errors import ConfigError
 from raytide.files import write_private
 from raytide.local.home import ClusterDir, Record
 from raytide.model.config import ClusterConfig
+from raytide.model.policy import Placement
+from raytide.model.ray_settings import awaits_restart
 
 CREDENTIALS = ("aws_credentials", "gcp_credentials")
 LIVE_PROVIDER_KEYS = ("foreground_node_launch", "start_timeout_s", "worker_ips", *CREDENTIALS)
@@ -37,9 +39,11 @@ def check_edit(old: ClusterConfig, new: ClusterConfig) -> None:
 def head_drift(record: Record, config: ClusterConfig) -> str:
     head = config.head
     started_as = (record.head_type, record.head_resources, record.head_labels)
-    if started_as == (head.name, head.resources, dict(head.labels)):
-        return ""
-    return "The head's type was edited. That takes effect after `raytide down` and `raytide up`."
+    how = "`raytide down` and `raytide up`"
+    if started_as != (head.name, head.resources, dict(head.labels)):
+        return f"The head's type was edited. That takes effect after {how}."
+    placement = config.policy.placement
+    return "" if record.packs == (placement is Placement.PACK) else awaits_restart(placement, how)
 
 
 class Edits:

@@ -34,6 +34,8 @@ def start_head(directory: ClusterDir, record: Record) -> None:
     ports = dict(record.ports)
     metrics_port = ports.pop("dashboard_metrics_port")  # the one that has no flag
     system_config = ray_settings.system_config(record.max_workers, raystart.ray_release())
+    if record.packs:
+        system_config |= ray_settings.packing_config(os.environ)
     command = [
         *raystart.command(record.head_resources, record.head_labels, home),
         "--head",

@@ -21,7 +21,7 @@ from raytide.providers.process.raystart import OUTSIDE_ADDRESS_SWITCH
 from raytide.raylink.access import Access
 
 FORMAT = 1
-LATER_FIELDS = ("remote", "overrides", "leftovers")
+LATER_FIELDS = ("packs", "remote", "overrides", "leftovers")
 LOOPBACK = "127.0.0.1"
 DASHBOARD = "RAY_DASHBOARD_ADDRESS"  # the only address that the `serve` command reads
 LOCK_TIMEOUT_S = 300
@@ -58,6 +58,7 @@ class Record:
     remote: bool = False  # its controller is on its head, and the ports lead there likewise
     overrides: dict[str, Any] = field(default_factory=dict)  # of the file, by `up`'s options
     leftovers: list[str] = field(default_factory=list)  # what still cost money after `down`
+    packs: bool = False  # its head is started with `placement: pack`
     state: str = "up"  # then "stopping", then "down"
     stop_reason: str = ""  # if it took itself down
     format: int = FORMAT

@@ -31,6 +31,7 @@ from raytide.local.remote.notes import Restart
 from raytide.local.supervisor import CONTROLLER, SUPERVISOR, start_daemon
 from raytide.local.view import describe_cluster, head_serves, read_store
 from raytide.model.config import ClusterConfig
+from raytide.model.policy import Placement
 from raytide.model.recipe import Remote
 from raytide.model.releases import NO_TOKEN
 from raytide.processes import ProcessId
@@ -130,6 +131,7 @@ def create(directory: ClusterDir, config: ClusterConfig, uid: str, tie: dict[str
             head_resources=config.head.resources,
             head_labels=dict(config.head.labels),
             max_workers=config.max_workers,
+            packs=config.policy.placement is Placement.PACK,
             created_at=time.time(),
             tls=tls,
             head_pod=login,

@@ -210,6 +210,7 @@ def describe_scaling(
                 "id": node.id,
                 "type": node.node_type,
                 "machine": node.machine or None,
+                "ray_node_id": node.node_id or None,
                 "state": node.state,
                 **describe_reason(node.reason),
                 "price_per_hour": node.price_per_hour,

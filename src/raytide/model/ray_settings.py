@@ -3,6 +3,8 @@
 None of them is part of a fingerprint, so changing one replaces no running node.
 """
 
+from collections.abc import Mapping
+
 SHAPE_LIMIT = "RAY_max_resource_shapes_per_load_report"
 
 # Environment variables for the head and for every worker, unless the user has set them. Each
@@ -14,6 +16,38 @@ DEFAULTS = {
 
 # Environment variables for the head, whatever the user has set.
 HEAD_VARIABLES = {"RAY_enable_autoscaler_v2": "1"}
+
+# With these, Ray fills nodes in one fixed order. Each raylet places what is submitted on its own
+# node, so workers need them too.
+PACKING = {"RAY_scheduler_spread_threshold": "1", "RAY_scheduler_top_k_fraction": "0"}
+# A variable and a pod's label, which tell later that it was we who started a head to pack.
+PLACEMENT_MARK, PLACEMENT_LABEL = "RAYTIDE_PLACEMENT", "raytide.io/placement"
+
+
+def packing_unless_in(users_own: str) -> dict[str, str]:
+    """Those of `PACKING` that this text names neither as a variable nor in a `--system-config`."""
+    return {name: value for name, value in PACKING.items() if _key(name) not in users_own}
+
+
+def packing_config(environment: Mapping[str, str]) -> dict[str, int]:
+    """For `--system-config`, which would override a variable of the user's."""
+    return {_key(name): int(value) for name, value in PACKING.items() if name not in environment}
+
+
+def packing_advice(unset: Mapping[str, str], where: str) -> str:
+    settings = " and ".join(f"{name}={value}" for name, value in unset.items())
+    return f"To have Ray fill workers in turn, set {settings} {where}."
+
+
+def awaits_restart(placement: str, how: str) -> str:
+    return (
+        f"The head was not started with `placement: {placement}`. That takes effect when the head "
+        f"restarts, as it does with {how}, which ends the work on the cluster."
+    )
+
+
+def _key(variable: str) -> str:
+    return variable.removeprefix("RAY_")
 
 
 def system_config(max_workers: int, ray_release: tuple[int, ...]) -> dict[str, int]:

@@ -45,6 +45,8 @@ class Recipe:
     setup: tuple[Step, ...]
     start: tuple[Step, ...]
     docker: Docker | None
+    # Variables for `start`, unless the user has set them. They are no part of the essence.
+    defaults: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def essence(self) -> list[object]:

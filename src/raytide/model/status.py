@@ -28,6 +28,7 @@ class NodeLine:
     created_at: float
     drifted: bool = False  # its type was edited after its launch
     machine: str = ""
+    node_id: str = ""  # Ray's, once it has joined
 
 
 @dataclass(frozen=True, slots=True)

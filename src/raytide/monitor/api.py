@@ -30,6 +30,7 @@ from raytide.model.text import plural
 from raytide.monitor.fate import share_fate
 from raytide.monitor.loop import Loop, is_loopback, occupied
 from raytide.monitor.machines import provider_for
+from raytide.monitor.placement import PlacementCheck
 from raytide.monitor.records import MonitorDir, Record
 from raytide.monitor.setting import Setting
 from raytide.monitor.sizes import SizedByNodes
@@ -134,7 +135,9 @@ class Monitor:
                 mode = Mode.DRY_RUN if self._dry_run else Mode.SCALING
                 if self._dry_run and config.provider == "local":
                     setting = SizedByNodes(setting, ray)
-                loop = Loop(directory, uid, setting, link, self._variables, mode, self._log)
+                checked = PlacementCheck(setting, link, ray, self._owns_head)
+                loop = Loop(directory, uid, checked, link, self._variables, mode, self._log)
+                loop.listeners.append(checked)
                 if isinstance(setting, SizedByNodes):
                     loop.listeners.append(setting)
             else:

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from raytide.config.manifests.spec import ClusterSpec
+from raytide.config.placement import is_packed_by_us
 from raytide.kube.names import Json, stamp_of
 from raytide.kube.pods import Pod
 from raytide.model.claims import JOINED, PENDING
+from raytide.model.ray_settings import PLACEMENT_LABEL, awaits_restart
 from raytide.model.resources import CPU, GPU
 from raytide.model.snapshot import State
 from raytide.model.status import Status
@@ -77,11 +79,21 @@ class View:
         ]
 
     @property
+    def placement_drift(self) -> str:
+        if not (self.head and self.spec):
+            return ""
+        config = self.spec.config
+        if is_packed_by_us(config.head) == (PLACEMENT_LABEL in self.head.labels):
+            return ""
+        return awaits_restart(config.policy.placement, "the deletion of its pod")
+
+    @property
     def own_problems(self) -> dict[str, str]:
         """Those that the controller does not know of."""
         found = {
             "config": " ".join(self.refusals),
             "head": self.head_trouble or HEAD_DRIFT * (HEAD_DRIFT in self.drift),
+            "placement": self.placement_drift,
             **{
                 t: f"The {t} cannot be set up: {e}"
                 for t, e in self.troubles.items()

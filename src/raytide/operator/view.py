@@ -1,18 +1,25 @@
 """What the operator has stored of a cluster or a job, as the commands show it."""
 
 import math
+import os
+import shutil
+import subprocess
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from raytide.errors import UsageError
+from raytide.errors import ClusterError, UsageError
 from raytide.kube.api import Api, ApiError
 from raytide.kube.lease import DURATION_S
-from raytide.kube.names import CONFIG_MAP, Json, Kind, Owner, seconds_of
+from raytide.kube.names import CLUSTER, CONFIG_MAP, NODE_TYPE, POD, Json, Kind, Owner, seconds_of
+from raytide.kube.pods import read_pod
 from raytide.local.view import describe_event, describe_scaling
 from raytide.model.text import duration
+from raytide.raylink.access import host_and_port
 from raytide.store.configmap import ConfigMapStore, Contents, Record
 
 CLOCK_SKEW_S = 45.0
+EXEC_TIMEOUT_S = 60.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +86,35 @@ class Resource:
     def timeline(self, after: int) -> list[tuple[int, Json]]:
         """A ConfigMap has no room for one."""
         return []
+
+    def run_on_head(self, command_for: Callable[[str], list[str]]) -> None:
+        """Run a command, which is given the GCS's address, in the head's Ray container."""
+        if shutil.which("kubectl") is None:
+            raise UsageError("This needs `kubectl`, to reach the head's pod. Install it.")
+        wanted = f"{CLUSTER}={self.name},{NODE_TYPE}=head"
+        pods = [(read_pod(b), b) for b in self.api.items(POD.path(self.owner.namespace), wanted)]
+        live = [(pod, body) for pod, body in pods if pod.running_since and not pod.deleted_at]
+        if not live:
+            raise ClusterError(f"{self.name} has no head at the moment.")
+        head, body = live[0]
+        port = self._contents().notes["address"][0].rpartition(":")[2]
+        where = (head.name, f"--container={body['spec']['containers'][0]['name']}")
+        inner = command_for(host_and_port(head.ip, int(port)))
+        command, variables = self.api.login.kubectl("exec", *where, "--", *inner)
+        try:
+            subprocess.run(
+                command,
+                env=os.environ | variables,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=EXEC_TIMEOUT_S,
+                check=True,
+            )
+        except subprocess.TimeoutExpired:
+            raise ClusterError(f"`kubectl exec` in {head.name} did not finish.") from None
+        except subprocess.CalledProcessError as error:
+            said = " ".join(error.stderr.decode(errors="replace").splitlines()[-2:])[-400:]
+            raise ClusterError(f"`kubectl exec` in {head.name} failed: {said}") from None
 
     def job_record(self) -> Json:
         if not (fields := Record(self.api, self.owner).read() or {}).get("job"):

@@ -12,6 +12,15 @@ def place(channel: Channel, head_id: str, node_id: str) -> None:
     channel.put(head_id, PREFIX + node_id, "1")
 
 
+def command(address: str, node_id: str) -> list[str]:
+    """Does the same as `place` where only Ray is installed, such as in a head's pod."""
+    script = (
+        "import sys; from ray._raylet import GcsClient; "
+        "GcsClient(sys.argv[1]).internal_kv_put(sys.argv[2].encode(), b'1', True)"
+    )
+    return ["python", "-c", script, address, PREFIX + node_id]
+
+
 def read(channel: Channel, head_id: str, nodes: Iterable[RayNode], tidy: bool) -> frozenset[str]:
     """The live workers that have an order. With `tidy`, the orders of dead ones are removed."""
     # Asking for keys by their prefix would make the head scan everything that it stores.

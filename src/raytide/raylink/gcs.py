@@ -146,6 +146,10 @@ class GcsLink:
         """Ask whichever controller has this head, now or later, to empty and remove the worker."""
         drain_orders.place(self._channel, head_id, node_id)
 
+    def system_config(self, head_id: str) -> str:
+        """The head's `--system-config`, as JSON. It leaves out what was set by variables."""
+        return str(self._channel.call("InternalKVGcsService", "GetInternalConfig", head_id).config)
+
     def _drain_for_good(self, head_id: str, node_id: str, message: str, deadline_ms: int) -> None:
         """To Ray, a deadline of 0 is none."""
         self._channel.autoscaler(

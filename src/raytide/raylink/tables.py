@@ -26,7 +26,7 @@ def actors(channel: Channel, head_id: str, version: str) -> list[Placed] | None:
     """Those whose constructors still run count too. None if there are too many to tell."""
     found, replicas_move = [], is_at_least(version, SERVE_MOVES_SINCE)
     # In the order of an actor's life, so that one which starts meanwhile is not missed.
-    rows = {}
+    rows: dict[bytes, Any] = {}
     for state in (Actor.RESTARTING, Actor.PENDING_CREATION, Actor.ALIVE):
         query = {"filters": {"state": state}, "limit": MAX_ROWS}
         reply = channel.call("ActorInfoGcsService", "GetAllActorInfo", head_id, **query)

@@ -16,6 +16,7 @@ from raytide.config.manifests.spec import ClusterSpec
 from raytide.config.manifests.start_params import work_out
 from raytide.config.manifests.templates import plain
 from raytide.config.node_types import price_or_estimate
+from raytide.config.placement import with_placement
 from raytide.config.policy import can_shrink, with_idle_timeout
 from raytide.errors import ConfigError
 from raytide.kube import names
@@ -143,7 +144,7 @@ class _Reader:
             policy = replace(policy, max_disruption=Portion(0))
         is_paced = self._spec.autoscaler_options.upscaling_mode == "Conservative" and not fixed
         named = (n for group, _, _ in groups for n in group.scale_strategy.workers_to_delete)
-        return ClusterConfig(
+        config = ClusterConfig(
             name=self._name,
             head=head,
             worker_types=types,
@@ -156,6 +157,7 @@ class _Reader:
             limit_keys=kuberay_keys((group for group, _, _ in groups), fixed),
             warnings=tuple(self._warnings),
         )
+        return with_placement(config)
 
     def _node_type(self, group: Group, raw: Json, at: Location, secret: str | None) -> NodeType:
         """Only a head is given a secret, though it may be empty."""

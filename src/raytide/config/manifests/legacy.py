@@ -13,6 +13,7 @@ from raytide.config.manifests.limit_keys import manifest_keys
 from raytide.config.manifests.reading import Fields, Loose, Template, leftovers, refusal
 from raytide.config.manifests.scripted import Script, scripted_type
 from raytide.config.manifests.spec import ClusterSpec
+from raytide.config.placement import with_placement
 from raytide.config.policy import can_shrink, with_idle_timeout
 from raytide.config.schema import DEFAULT_MAX_WORKERS, ResourceName
 from raytide.kube.names import CREATED_BY, Json
@@ -133,7 +134,7 @@ def read_legacy(document: Document, name: str, raw: Any) -> ClusterSpec:
     )
     own_auth = templates.brings_own_auth(head_type.pod_config)
     return ClusterSpec(
-        config=config,
+        config=with_placement(config),
         service=_service(spec, component),
         ports=ports,
         generated_secret="" if own_auth else f"{name}-ray-token",

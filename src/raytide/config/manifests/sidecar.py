@@ -4,8 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from raytide.config.manifests.spec import ClusterSpec
+from raytide.config.placement import is_packed_by_us
 from raytide.kube.names import OURS, Json, slug
 from raytide.model.config import ClusterConfig
+from raytide.model.ray_settings import PACKING, packing_advice
 
 OF_A_POD = ("template", "rayStartParams", "resources", "labels")
 # Not `replicas` or `scaleStrategy`: the sidecar writes those, and that is no edit.
@@ -52,7 +54,11 @@ def sidecar_config(spec: ClusterSpec, name: str) -> ClusterConfig:
         for group, node_type in config.worker_types.items()
     }
     warnings = (*config.warnings, *(text for text in spec.ignored if UNHONOURED in text))
-    return replace(config, name=name, worker_types=types, provider="kuberay", warnings=warnings)
+    # KubeRay starts the pods, so what we would have added to them is left for the user to add.
+    where = "in the `env` of each group's Ray container, above all the head's"
+    advice = packing_advice(PACKING, where) if is_packed_by_us(config.head) else ""
+    config = replace(config, warnings=warnings, placement_advice=advice)
+    return replace(config, name=name, worker_types=types, provider="kuberay")
 
 
 def _only(fields: object, keys: tuple[str, ...]) -> Json:
