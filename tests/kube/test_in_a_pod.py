@@ -8,6 +8,7 @@ from ruamel.yaml import YAML
 
 from raytide.config.document import parse_all
 from raytide.kube import lease, names
+from raytide.raylink import drain_orders
 from tests import manifests
 from tests.kube.space import Space, install, raytide, run
 from tests.manifests import IMAGE, SAMPLES, cluster, group, template
@@ -24,6 +25,10 @@ pid = ray.get(actor.pid.remote())
 print("holding")
 input()
 print("kept" if ray.get(actor.pid.remote(), timeout=60) == pid else "lost")
+"""
+ORDERS = """
+from ray._raylet import GcsClient
+print(GcsClient("127.0.0.1:6379").internal_kv_keys(b"raytide"))
 """
 
 
@@ -93,6 +98,10 @@ def test_a_legacy_cluster_scales_for_real_work(space):
     work = ray.python(WORK.replace("num_cpus=1", "resources={'X': 1}"))
     assert next_line(work.stdout) == "holding\n"
     ray.wait_until_ready(1)
+    (worker,) = ray.wait(lambda: [node for node in ray.seen()["nodes"] if node["ray_node_id"]])
+    raytide("drain", "raycluster/old", worker["id"], "-n", space.name)
+    orders = ray.python(ORDERS).communicate()[0]
+    assert drain_orders.PREFIX + worker["ray_node_id"] in orders
     assert the_rest(work) == "kept\n"
     ray.wait_until_ready(0)
     assert space.get(names.SERVICE, "old-ray-head")
