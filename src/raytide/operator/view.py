@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from raytide.errors import ClusterError, UsageError
 from raytide.kube.api import Api, ApiError
 from raytide.kube.lease import DURATION_S
-from raytide.kube.names import CLUSTER, CONFIG_MAP, NODE_TYPE, POD, Json, Kind, Owner, seconds_of
+from raytide.kube.names import CONFIG_MAP, NODE_TYPE, POD, Json, Kind, Owner, seconds_of
 from raytide.kube.pods import read_pod
 from raytide.local.view import describe_event, describe_scaling
 from raytide.model.text import duration
@@ -91,8 +91,8 @@ class Resource:
         """Run a command, which is given the GCS's address, in the head's Ray container."""
         if shutil.which("kubectl") is None:
             raise UsageError("This needs `kubectl`, to reach the head's pod. Install it.")
-        wanted = f"{CLUSTER}={self.name},{NODE_TYPE}=head"
-        pods = [(read_pod(b), b) for b in self.api.items(POD.path(self.owner.namespace), wanted)]
+        heads = self.api.items(POD.path(self.owner.namespace), f"{NODE_TYPE}=head")
+        pods = [(pod, b) for b in heads if (pod := read_pod(b)).cluster_uid == self.owner.uid]
         live = [(pod, body) for pod, body in pods if pod.running_since and not pod.deleted_at]
         if not live:
             raise ClusterError(f"{self.name} has no head at the moment.")
