@@ -193,6 +193,27 @@ def test_the_spending_and_a_teardown_outlive_the_file(tmp_path, damage):
     assert replace(state, rebuilt_at=0.0) == spent()
 
 
+def backup_with(tmp_path, **changes):
+    with closing(open_for_control(tmp_path / "s.db")) as store:
+        store.commit(spent("x"), ())
+    backup = tmp_path / "s-backup.json"
+    backup.write_text(json.dumps(json.loads(backup.read_text()) | changes))
+    (tmp_path / "s.db").unlink()
+    return backup
+
+
+def test_a_backup_from_a_newer_release_is_refused_and_kept(tmp_path):
+    backup = backup_with(tmp_path, format=2)
+    with pytest.raises(ClusterError, match="newer Raytide"):
+        open_for_control(tmp_path / "s.db")
+    assert json.loads(backup.read_text())["format"] == 2
+
+
+def test_a_backup_keeps_the_spending_although_its_status_cannot_be_read(tmp_path):
+    backup_with(tmp_path, status={"mode": "new"})
+    assert open_for_control(tmp_path / "s.db").load().ledger.cost == 100
+
+
 def test_a_copy_keeps_its_rows_while_the_store_is_lost_and_follows_the_new_one(tmp_path):
     source, copy, cursor = SqliteStore(tmp_path / "a"), SqliteStore(tmp_path / "b"), Cursor()
     source.commit(spent("x"), [Event(0.0, EventKind.JOIN, "")] * 5)

@@ -5,14 +5,19 @@ also holds the status for as long as the store takes none.
 """
 
 import contextlib
-from dataclasses import dataclass, field
+import json
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from raytide.errors import ClusterError
 from raytide.files import read_vital, write_vital
 from raytide.model.ledger import Ledger
 from raytide.model.status import Status
+from raytide.store.records import decode
+
+FORMAT = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +27,7 @@ class Backup:
     teardown_reason: str = ""
     is_ahead: bool = False  # the store has failed to take this
     status: Status | None = None
-    format: int = 1
+    format: int = FORMAT
 
 
 CODEC = TypeAdapter(Backup)
@@ -33,8 +38,13 @@ def _path(store: Path) -> Path:
 
 
 def read_backup(store: Path) -> Backup | None:
-    with contextlib.suppress(OSError, ValueError):
-        return CODEC.validate_json(read_vital(_path(store)))
+    """None if it is missing or damaged. A status that cannot be read does not cost the ledger."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        fields = json.loads(read_vital(_path(store)))
+        if fields["format"] > FORMAT:
+            raise ClusterError(f"{_path(store)} was written by a newer Raytide. Upgrade to it.")
+        status = decode("status", json.dumps(fields.pop("status", None)))
+        return replace(CODEC.validate_python(fields), status=status)
     return None
 
 
