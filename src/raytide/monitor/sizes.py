@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from raytide.config.facts import completed
+from raytide.config.node_types import fingerprint
 from raytide.config.remote import flags_of
 from raytide.control.controller import Controller
 from raytide.control.passes import Pass
 from raytide.lifecycle.watching import type_of
 from raytide.model.cloud import Facts
-from raytide.model.config import ClusterConfig
+from raytide.model.config import ClusterConfig, NodeType
 from raytide.model.ray import NodeStatus, RayNode, RayState
 from raytide.model.resources import CPU, GPU, describe, quantities
 from raytide.monitor.setting import Setting, Wanted
@@ -48,7 +49,7 @@ class SizedByNodes:
         head = _least([node for node in live if node.is_head])
         sizes = {name: self._seen.get(name, head) for name in names}
         whole = completed(config, lambda kind: Facts(sizes.get(kind.name, {})))
-        types = {name: whole.worker_types[name] for name in names}
+        types = {name: _as_edited(whole.worker_types[name]) for name in names}
         guesses = "; ".join(
             f"{name} is taken to be like {'its nodes' if name in self._seen else 'the head'}, "
             f"{describe(kind.amounts)}"
@@ -57,6 +58,11 @@ class SizedByNodes:
         note = f"A dry run does not ask the hosts: {guesses}. Set `resources` to say otherwise."
         config = replace(config, worker_types={**config.worker_types, **types})
         return Wanted(config, given.tuning, {**given.problems, "sizes": note})
+
+
+def _as_edited(kind: NodeType) -> NodeType:
+    """A new guess counts as an edit, so that what was learned under the last one is forgotten."""
+    return replace(kind, fingerprint=fingerprint([kind.fingerprint, kind.amounts]))
 
 
 def _unsized(config: ClusterConfig) -> list[str]:
