@@ -109,6 +109,16 @@ def test_one_bad_machine_does_not_set_its_type_aside():
     run_until_placed(w, tasks, 60)
 
 
+def test_a_type_that_has_been_sound_is_tried_again_an_hour_after_two_bad_machines():
+    w = quick(GPU)
+    run_until_placed(w, w.ray.submit(shape(GPU=1)))
+    w.cloud.weather.joins_as = joining_with(amounts=amounts({"CPU": 8}))
+    tasks = w.ray.submit(shape(GPU=1), 2)
+    assert w.run_until(lambda: codes(w) == {Why.SMALLER_THAN_DECLARED}, 60)
+    w.cloud.weather.joins_as = with_memory
+    run_until_placed(w, tasks, HOUR + 120)
+
+
 def test_workers_that_are_larger_than_declared_are_bought_in_smaller_numbers():
     w = quick({"w": kind(CPU=2)}, {"joins_as": joining_with(amounts=amounts({"CPU": 8}))})
     run_until_placed(w, w.ray.submit(shape(CPU=2)))
@@ -181,6 +191,18 @@ def test_short_tasks_stay_on_spot_although_it_is_often_preempted():
         w.timeline.after(60 * minute, lambda: w.ray.submit(shape(CPU=1), 4, random.uniform(30, 90)))
     w.run(2 * HOUR)
     assert ever_launched(w).keys() == {"spot"}
+
+
+def test_losing_a_whole_fleet_at_once_counts_as_one_loss():
+    w = quick({"spot": kind(0.3, most=20, CPU=4)})
+    tasks = w.ray.submit(shape(CPU=4), 20)
+    run_until_placed(w, tasks)
+    for machine in w.cloud.machines.values():
+        w.cloud.preempt(machine)
+    w.run(180)
+    assert w.store.state.observed["spot"].interruptions == 20
+    run_until_placed(w, tasks)
+    assert not w.status.problems
 
 
 def test_a_restart_of_the_head_counts_against_no_type():
@@ -271,3 +293,14 @@ def test_nothing_is_launched_while_commits_fail_and_no_event_is_lost():
     w.store.is_full = False
     run_until_placed(w, tasks, 40)
     assert "drain" in [event.kind for event in w.store.events]
+
+
+def test_a_launch_that_could_not_be_stored_is_no_failure_of_its_type():
+    w = quick(SPOT)
+    w.run(5)
+    w.store.is_full = True
+    tasks = w.ray.submit(shape(CPU=4), 3)
+    w.run(HOUR / 2)
+    w.store.is_full = False
+    run_until_placed(w, tasks)
+    assert ever_launched(w) == {"spot": 3}

@@ -5,7 +5,6 @@ from random import Random
 
 import pytest
 
-from raytide.control import controller
 from raytide.model.demand import Strategy
 from raytide.planning.solve import solve
 from tests.support import (
@@ -25,8 +24,7 @@ SLICES = {"slice": kind(most=8, also={"hosts_per_replica": 4}, TPU=4)}
 
 def test_an_unchanged_situation_is_not_planned_again(monkeypatch):
     problems = []
-    defaults = controller.Controller.__init__.__kwdefaults__
-    monkeypatch.setitem(defaults, "planner", lambda p: problems.append(p) or solve(p))
+    monkeypatch.setattr("raytide.sim.world.solve", lambda p: problems.append(p) or solve(p))
     w = world({"cpu4": kind(CPU=4, most=2)})
     w.ray.submit(shape(CPU=1), 100)
     w.run(60)

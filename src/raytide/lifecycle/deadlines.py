@@ -10,6 +10,7 @@ from raytide.model.text import duration
 
 FORGET_FAILURES_AFTER_S = 1800.0
 TYPE_EDITED = Reason(Why.DRIFT, "its type was edited before it joined")
+NEVER_SENT = Reason(Why.UNNEEDED, "its launch could not be recorded")
 
 
 def enforce_deadlines(draft: Draft, sighted: bool) -> None:
@@ -42,7 +43,11 @@ def enforce_deadlines(draft: Draft, sighted: bool) -> None:
 
 def _check_start(draft: Draft, claim: Claim) -> None:
     timeout_s = draft.tuning.start_timeout_s
-    if draft.reached(claim.since + claim.queued_s + timeout_s):
+    if not draft.reached(claim.since + claim.queued_s + timeout_s):
+        return
+    if claim.phase is Phase.LAUNCHING and draft.snapshot.store_error:  # no fault of its type
+        draft.retire(claim, NEVER_SENT)
+    else:
         step = "join Ray" if claim.phase is Phase.STARTING else "get a machine"
         text = f"it did not {step} within {duration(timeout_s)}"
         lose(draft, claim, draft.with_holdup(claim, text))

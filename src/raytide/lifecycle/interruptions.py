@@ -34,9 +34,7 @@ def count_interruptions(draft: Draft, ray: RayState) -> None:
     if lost:
         # A head that restarts forgets its workers, which is no fault of their types.
         remembered = {node.id for node in ray.nodes}
-        # A worker under notice has a replacement, and the two count as one.
-        before = draft.snapshot.state.claims.values()
-        fleet = Counter(c.node_type for c in before if c.phase in JOINED and not c.preempt_at)
+        fleet = _fleet_sizes(draft)
         for claim in lost:
             if claim.node_id in remembered or not claim.node_id:
                 _count(draft, claim, share=1 / max(1, fleet[claim.node_type]))
@@ -47,6 +45,13 @@ def count_interruptions(draft: Draft, ray: RayState) -> None:
                 f"their work finished, so plans count it at {price_factor(draft, name):g} times "
                 f"its price. {ADVICE}"
             )
+
+
+def _fleet_sizes(draft: Draft) -> Counter[str]:
+    """A worker under notice and its replacement count as one, whether or not that has joined."""
+    joined = [claim for claim in draft.snapshot.state.claims.values() if claim.phase in JOINED]
+    staying = Counter(claim.node_type for claim in joined if not claim.preempt_at)
+    return staying | Counter(claim.node_type for claim in joined if claim.preempt_at)
 
 
 def _count(draft: Draft, claim: Claim, share: float) -> None:

@@ -105,6 +105,8 @@ def _note_size(draft: Draft, unit: Unit) -> None:
     if streak == 1 and seen.amounts is not None:  # one bad machine says little about its type
         draft.observe(name, smaller_in_a_row=streak)
         return
+    if not seen.recheck_at:  # the first wait is the shortest, however many it took to be sure
+        streak = min(streak, 1)
     is_recheck = seen.recheck_at <= draft.now
     if not is_recheck:  # the workers of one launch count once
         streak = min(streak, seen.smaller_in_a_row)
