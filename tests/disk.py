@@ -3,7 +3,7 @@
 import contextlib
 import subprocess
 
-from raytide.files import SHARED_MEMORY
+from raytide.files import delete_state
 
 
 class Disk:
@@ -26,7 +26,5 @@ def small_disk(path):
     try:
         yield Disk(path)
     finally:
-        for link in (file for file in path.rglob("*") if file.is_symlink()):
-            if link.readlink().parent == SHARED_MEMORY:
-                link.readlink().unlink(missing_ok=True)
+        delete_state(path, ignore_errors=True)
         subprocess.run(["umount", "--lazy", path], check=True)

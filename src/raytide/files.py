@@ -5,12 +5,15 @@ import errno
 import fcntl
 import os
 import re
+import secrets
+import shutil
 import tempfile
 from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
 SHARED_MEMORY = Path("/dev/shm")
+IN_MEMORY_PREFIX = "raytide-"
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 TAIL_BYTES = 8192
 LOG_DECORATION = re.compile(r"\x1b\[[0-9;]*m")
@@ -33,7 +36,7 @@ def write_vital(path: Path, content: bytes) -> None:
     except OSError as error:
         if error.errno not in NO_SPACE:
             raise
-        in_memory = _write_new(SHARED_MEMORY, "raytide-", content)
+        in_memory = _write_in_memory(content)
         link = path.with_name(f".new-{in_memory.name}")
         try:
             if path.exists() and not path.is_symlink():
@@ -41,7 +44,7 @@ def write_vital(path: Path, content: bytes) -> None:
                 _last_on_disk(path).hardlink_to(path)
             link.symlink_to(in_memory)
         except OSError:
-            in_memory.unlink()
+            _remove_from_memory(in_memory)
             raise
         _put_in_place(link, path)
 
@@ -52,6 +55,33 @@ def read_vital(path: Path) -> bytes:
         with contextlib.suppress(FileNotFoundError):
             return path.read_bytes()
     return (_last_on_disk(path) if path.is_symlink() else path).read_bytes()
+
+
+def delete_state(directory: Path, ignore_errors: bool = False) -> None:
+    """Delete a directory, with whatever `write_vital` has kept in shared memory for it."""
+    for link in filter(Path.is_symlink, directory.rglob("*")):
+        _remove_from_memory(link.readlink())
+    shutil.rmtree(directory, ignore_errors=ignore_errors)
+
+
+def _write_in_memory(content: bytes) -> Path:
+    """Under a name that other users cannot see, or they could put a file there after a reboot.
+
+    The path stays below 60 bytes, since ext4 needs a block for a longer link.
+    """
+    directory = Path(tempfile.mkdtemp(dir=SHARED_MEMORY, prefix=IN_MEMORY_PREFIX))
+    try:
+        return _write_new(directory, secrets.token_hex(8), content)
+    except OSError:
+        directory.rmdir()
+        raise
+
+
+def _remove_from_memory(file: Path) -> None:
+    if file.parent.parent == SHARED_MEMORY and file.parent.name.startswith(IN_MEMORY_PREFIX):
+        with contextlib.suppress(OSError):  # a reboot may have removed it
+            file.unlink()
+            file.parent.rmdir()
 
 
 def _last_on_disk(path: Path) -> Path:
@@ -75,8 +105,8 @@ def _put_in_place(new: Path, path: Path) -> None:
     """It also removes what `write_vital` needed while the disk was full."""
     old = path.readlink() if path.is_symlink() else None
     new.replace(path)
-    if old and old.parent == SHARED_MEMORY:
-        old.unlink(missing_ok=True)
+    if old:
+        _remove_from_memory(old)
     if not path.is_symlink():
         _last_on_disk(path).unlink(missing_ok=True)
 

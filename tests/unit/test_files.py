@@ -1,6 +1,9 @@
+import errno
+
 import pytest
 
-from raytide.files import last_words, read_vital, write_vital
+from raytide import files
+from raytide.files import delete_state, last_words, read_vital, write_vital
 from tests.disk import small_disk
 
 TRACEBACK = "Traceback (most recent call last):\n  File 'x'\nValueError: no room\n"
@@ -38,10 +41,28 @@ def test_a_vital_file_is_written_on_a_full_disk_and_a_reboot_leaves_the_one_befo
         write_vital(file, b"third")
         assert file.read_bytes() == b"third"
         assert file.stat().st_mode & 0o777 == 0o600
-        file.readlink().unlink()
+        delete_state(file.readlink().parent)
         assert read_vital(file) == b"first"
         disk.free()
         write_vital(file, b"fourth")
         assert [(found.name, found.read_bytes()) for found in disk.path.iterdir()] == [
             ("record", b"fourth")
         ]
+
+
+def test_what_goes_to_shared_memory_is_hidden_from_others_and_deleted_with_its_directory(
+    tmp_path, monkeypatch
+):
+    def no_space(path, content):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    for name in ("memory", "state"):
+        (tmp_path / name).mkdir()
+    monkeypatch.setattr(files, "SHARED_MEMORY", tmp_path / "memory")
+    monkeypatch.setattr(files, "write_private", no_space)
+    write_vital(file := tmp_path / "state" / "record", b"first")
+    write_vital(file, b"second")
+    (directory,) = (tmp_path / "memory").iterdir()
+    assert (file.readlink().parent, directory.stat().st_mode & 0o777) == (directory, 0o700)
+    delete_state(file.parent)
+    assert list(tmp_path.rglob("*")) == [tmp_path / "memory"]

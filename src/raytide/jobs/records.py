@@ -5,7 +5,6 @@ import json
 import os
 import re
 import secrets
-import shutil
 import signal
 import sys
 import time
@@ -17,7 +16,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from raytide.errors import ClusterError, UsageError
-from raytide.files import read_vital, write_private, write_vital
+from raytide.files import delete_state, read_vital, write_private, write_vital
 from raytide.jobs.copying import FileSink
 from raytide.jobs.entrypoint import OutputFilter
 from raytide.local import home
@@ -46,7 +45,7 @@ class JobDir:
     def delete(self) -> None:
         """The record goes first, so that no job is ever listed without its logs."""
         doomed = self.path.with_name(f".old-{secrets.token_hex(4)}")
-        shutil.rmtree(self.path.rename(doomed))
+        delete_state(self.path.rename(doomed))
 
     @property
     def exists(self) -> bool:

@@ -15,7 +15,7 @@ from raytide import processes
 from raytide.bootstrap.sync import sources
 from raytide.config.load import at_home
 from raytide.errors import ClusterError, UsageError
-from raytide.files import current_directory, is_locked, last_words, write_private
+from raytide.files import current_directory, delete_state, is_locked, last_words, write_private
 from raytide.local.edits import check_edit, saved_config
 from raytide.local.head import HEAD, end_head
 from raytide.local.home import (
@@ -113,7 +113,7 @@ def create(directory: ClusterDir, config: ClusterConfig, uid: str, tie: dict[str
 
         login, tls = check_login(config), {}
     try:
-        shutil.rmtree(directory.path, ignore_errors=True)  # what an earlier cluster left to read
+        delete_state(directory.path, ignore_errors=True)  # what an earlier cluster left to read
         directory.path.mkdir(mode=0o700)
         write_private(directory.config, config.content)
         write_private(directory.token, secrets.token_hex(32).encode())

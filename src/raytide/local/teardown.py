@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,6 +11,7 @@ import psutil
 from raytide import processes
 from raytide.control.ending import see_out
 from raytide.errors import ClusterError, RaytideError
+from raytide.files import delete_state
 from raytide.local.edits import saved_config
 from raytide.local.head import end_every_node, end_head
 from raytide.local.home import ClusterDir, Record
@@ -72,7 +72,7 @@ def dismantle(directory: ClusterDir, record: Record) -> Ledger:
     end_head(directory, record)  # the supervisor may have been restarting it
     end_every_node(record)
     if record.owner:
-        shutil.rmtree(directory.path)
+        delete_state(directory.path)
     else:
         try:
             directory.token.unlink(missing_ok=True)

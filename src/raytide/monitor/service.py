@@ -8,7 +8,6 @@ import contextlib
 import json
 import logging
 import os
-import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -19,7 +18,7 @@ import psutil
 
 from raytide import clock, processes
 from raytide.errors import RaytideError
-from raytide.files import last_words, report, write_vital
+from raytide.files import delete_state, last_words, report, write_vital
 from raytide.local import heartbeat
 from raytide.local.home import LOOPBACK
 from raytide.local.remote.head_files import CONFIG, HEAD, NEW_HEAD, NEXT_CONFIG, RELEASE, Beat, Head
@@ -43,7 +42,7 @@ class Service:
     def start(self) -> None:
         self.stop()
         if self.ended.exists():  # what is here is an earlier cluster's
-            shutil.rmtree(self.path / "state", ignore_errors=True)
+            delete_state(self.path / "state", ignore_errors=True)
             self.ended.unlink()
         with contextlib.suppress(FileNotFoundError):
             (self.path / NEXT_CONFIG).replace(self.path / CONFIG)

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import shutil
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -15,7 +14,7 @@ import psutil
 
 from raytide import clock, processes
 from raytide.errors import ClusterError, UsageError
-from raytide.files import tail
+from raytide.files import delete_state, tail
 from raytide.jobs import triage
 from raytide.jobs.backend import REQUEST_LOST
 from raytide.jobs.backends.ray_jobs import STOPPED, RayJobs, driver_log
@@ -208,7 +207,7 @@ class Fresh(Lasting):
             except UsageError as error:
                 raise ClusterError(str(error)) from None
             leftovers = (directory.read() or record).leftovers
-            shutil.rmtree(directory.path)
+            delete_state(directory.path)
         return Usage(ledger, leftovers=tuple(leftovers))
 
 
