@@ -47,6 +47,13 @@ def test_simulate_takes_a_manifest(cli, save, tmp_path):
     assert (found["workers"]["launched"], found["unfinished"]) == (1, [])
 
 
+def test_simulate_says_when_it_does_not_know_a_size(cli, save, tmp_path):
+    (tmp_path / "t.csv").write_text("submit,duration,cpu\n0,1m,4")
+    provider = {"type": "local", "head_ip": "h", "worker_ips": ["a"]}
+    file = save({"cluster_name": "c", "provider": provider, "auth": {"ssh_user": "u"}})
+    assert "does not say how many CPUs" in cli("simulate", file, "--trace", "t.csv").stderr
+
+
 def test_plan_asks_for_the_cluster_that_a_job_only_names(cli, save):
     job = resource("RayJob", "j", {"entrypoint": "x", "clusterSelector": {"ray.io/cluster": "c"}})
     assert "Give the file of that RayCluster" in cli("plan", save(job)).stderr

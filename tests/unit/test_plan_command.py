@@ -111,7 +111,7 @@ def test_an_amount_that_the_file_leaves_out_is_called_unknown(tmp_path):
     result = describe_plan(load_config(file), "CPU=1")
     assert not result["waiting"]
     assert result["unknown_resources"] == {"local.cluster.node": ["CPU"]}
-    assert "How much CPU a local.cluster.node worker has is unknown" in plan._page(result)
+    assert "How much CPU each local.cluster.node worker has is unknown" in plan._page(result)
 
 
 def describe_plan(config, text):

@@ -85,8 +85,8 @@ def _page(result: render.Json) -> str:
         blocks.append(render.table(("TYPE", "WORKERS", "PRICE/H", "EACH"), cells))
     for name, unknown in result["unknown_resources"].items():
         blocks.append(
-            f"How much {' and '.join(unknown)} a {name} worker has is unknown, as the file does "
-            "not say. This plan assumes enough. One would be launched first, to find out."
+            f"How much {' and '.join(unknown)} each {name} worker has is unknown, as the file "
+            "does not say. This plan assumes enough. One would be launched first, to find out."
         )
     if result["on_head"]:
         blocks.append(

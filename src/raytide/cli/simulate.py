@@ -1,6 +1,6 @@
 """`raytide simulate`: what some work would cost under each cluster file. Nothing is started."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,7 +13,9 @@ from raytide.config.durations import parse_duration
 from raytide.config.fields import nearest
 from raytide.config.trace import read_trace
 from raytide.errors import UsageError
+from raytide.lifecycle.sizes import unknown_resources
 from raytide.model.config import ClusterConfig
+from raytide.model.resources import CPU
 from raytide.sim.comparison import compare
 from raytide.sim.conditions import Conditions, Shortage
 from raytide.sim.replay import play_all, replay_of
@@ -45,7 +47,7 @@ def simulate(
     configs = [load_either(file) for file in files]
     conditions, trace = _conditions(given, configs), read_trace(trace_path)
     with Progress() as progress:
-        for warning in trace.warnings:
+        for warning in (*trace.warnings, *_unknown_sizes(files, configs)):
             progress.line(f"warning: {warning}")
         progress.stage(f"Replaying {trace_path}")
         replays = [replay_of(config, trace.trace, conditions, given.seed) for config in configs]
@@ -60,6 +62,16 @@ def simulate(
             html.write_text(comparison.page(result), encoding="utf-8", errors="replace")
         except OSError as error:
             raise UsageError(f"{html}: {error.strerror}. The report was not written.") from None
+
+
+def _unknown_sizes(files: list[Path], configs: Sequence[ClusterConfig]) -> Iterator[str]:
+    for file, config in zip(files, configs, strict=True):
+        for name, node_type in config.worker_types.items():
+            if CPU in unknown_resources(config, node_type):
+                yield (
+                    f"{file} does not say how many CPUs the workers of {name} have, so they are "
+                    "simulated with none. Set the type's `resources`."
+                )
 
 
 def _page(result: render.Json) -> str:
