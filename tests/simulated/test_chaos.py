@@ -8,7 +8,6 @@ from raytide.clock import Clock
 from raytide.control.controller import Controller
 from raytide.lifecycle import (
     dispatch,
-    drift,
     machines,
     progress,
     scale_down,
@@ -16,6 +15,7 @@ from raytide.lifecycle import (
     situation,
     sizes,
 )
+from raytide.lifecycle.disruption import actions
 from raytide.model.claims import Phase
 from raytide.model.ledger import Ledger
 from raytide.model.policy import Policy
@@ -141,7 +141,7 @@ def verdict(seed):
 
 def test_replacing_too_many_at_once_is_caught(monkeypatch):
     """A chaos run seldom has enough idle workers of an edited type for this."""
-    monkeypatch.setattr(drift, "disruptions_allowed", lambda _: 100)
+    monkeypatch.setattr(actions, "disruptions_allowed", lambda _: 100)
     w = world.World(config({"a": kind(CPU=1, least=5)}))
     Invariants(w)
     w.run(60)

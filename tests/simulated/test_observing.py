@@ -304,3 +304,47 @@ def test_a_launch_that_could_not_be_stored_is_no_failure_of_its_type():
     w.store.is_full = False
     run_until_placed(w, tasks)
     assert ever_launched(w) == {"spot": 3}
+
+
+def paid_hours(w):
+    return sum(min(m.ended_at, w.timeline.now) - m.created_at for m in w.cloud.history) / HOUR
+
+
+def test_replicas_that_take_no_work_are_not_launched_for_ever():
+    w = quick({"w": kind(most=40, CPU=4, also={"hosts_per_replica": 2})})
+    w.ray.withholds = {"w"}
+    w.ray.submit(shape(CPU=4))
+    w.run(3 * HOUR)
+    assert ever_launched(w)["w"] <= 24
+    assert "took none of the work" in w.status.problems["type w"]
+
+
+def test_workers_that_take_none_of_a_group_are_not_held_for_it():
+    w = quick(SPOT)
+    w.ray.withholds = set(SPOT)
+    w.ray.submit_group(Strategy.STRICT_SPREAD, [shape(CPU=4)] * 2)
+    w.run(3 * HOUR)
+    before = paid_hours(w)
+    w.run(3 * HOUR)
+    assert paid_hours(w) - before < 3 * 0.25
+
+
+def test_a_stalled_queue_that_shrinks_gets_one_more_try_in_all():
+    w = quick(SPOT)
+    w.ray.scheduler.unplaceable = {shape(CPU=4)}
+    for task in w.ray.submit(shape(CPU=4), 10)[:9]:
+        w.run(100)
+        w.ray.finish([task])
+    assert ever_launched(w).total() <= 20
+    assert codes(w) == {Why.NO_PROGRESS}
+
+
+def test_long_lived_work_on_the_only_type_is_not_paused_by_hourly_losses():
+    w = quick({"spot": SPOT["spot"]})
+    tasks = w.ray.submit(shape(CPU=4))
+    for _ in range(16):
+        w.run(HOUR)
+        for machine in list(w.cloud.machines.values()):
+            w.cloud.stop(machine, "taken back")
+        w.run(20)
+        run_until_placed(w, tasks, 60)

@@ -10,7 +10,16 @@ from raytide import clock as steady
 from raytide.control import reporting
 from raytide.control.calls import MAX_HUNG_CALLS, Call, Calls, Runner
 from raytide.control.observer import LIST, READ, Observer
-from raytide.control.passes import DRAIN, LAUNCH, REPORT, TERMINATE, Listener, Pass
+from raytide.control.passes import (
+    DRAIN,
+    EVACUATE,
+    LAUNCH,
+    REPORT,
+    RESIZE,
+    TERMINATE,
+    Listener,
+    Pass,
+)
 from raytide.control.recorder import Recorder
 from raytide.errors import ClusterError
 from raytide.lifecycle.decide import decide
@@ -66,8 +75,8 @@ class Controller:
         self._provider, self._link, self._store, self._clock = provider, link, store, clock
         self._calls = Calls(runner)
         self._observer = Observer(link, provider, self._calls, clock, from_wall)
-        # An unchanged situation is not planned again. A pass can pose four.
-        self._planner = lru_cache(maxsize=4)(planner)
+        # An unchanged situation is not planned again. A pass can pose six.
+        self._planner = lru_cache(maxsize=6)(planner)
         self._seed = seed or secrets.token_hex(8)
         self._passes = 0
         self._decided_at: float | None = None
@@ -146,12 +155,17 @@ class Controller:
     def _take(self, call: Call) -> bool:
         if call.kind in (READ, LIST):
             return self._observer.take(call) or (call.kind == READ and self._cancelling)
-        if call.error and call.kind in (DRAIN, REPORT):  # the others show as events
+        if call.error and call.kind in (
+            DRAIN,
+            EVACUATE,
+            RESIZE,
+            REPORT,
+        ):  # the others show as events
             self._log.warning("a %s failed: %s", call.kind, call.error)
         if call.kind == REPORT:
             self._reported = None if call.error else call.subject
             return False
-        return True
+        return call.kind != RESIZE  # the next reading shows what came of it
 
     def _pass(self, now: float, ended: list[Call]) -> None:
         self._passes += 1
@@ -181,7 +195,7 @@ class Controller:
         self._cancelling = any(_is_cancelled(view.claim) for view in plan.nodes)
         self.state, self._memory = plan.state, plan.memory
         self._events = [*self._events, *plan.events][-MAX_EVENTS:]
-        acts = plan.launches or plan.terminations or plan.drains or plan.cordons
+        acts = plan.launches or plan.terminations or plan.drains or plan.cordons or plan.evacuations
         self._commit(sync=bool(acts) or self._cancelling)
         self._decided_at, self._next_pass_at = now, min(plan.due_at, now + self._tuning.tick_s)
         if self._store_error or snapshot.store_error:
@@ -236,6 +250,15 @@ class Controller:
                 notice = ("the provider is taking the machine back", claim.preempt_at or now)
                 cordon = partial(self._link.cordon, ray.head_id, claim.node_id, *notice)
                 start(DRAIN, claim.id, cordon, now, tuning.ray_call_timeout_s)
+            resizing = set(self._calls.subjects(RESIZE)) if plan.resizes else ()
+            for one in (one for one in plan.resizes if one.claim.id not in resizing):
+                node = (ray.head_id, one.claim.node_id)
+                resize = partial(self._link.resize, *node, one.cpus, one.closed)
+                start(RESIZE, one.claim.id, resize, now, tuning.ray_call_timeout_s)
+            for claim, replicas in plan.evacuations:
+                text = (claim.evacuation or claim.reason).text
+                evacuate = partial(self._link.evacuate, ray.head_id, claim.node_id, text, replicas)
+                start(EVACUATE, claim.id, evacuate, now, tuning.ray_call_timeout_s)
 
     def _report(self, plan: Plan, snapshot: Snapshot) -> Status:
         ray = snapshot.fresh_ray
@@ -281,7 +304,7 @@ def _launch(provider: Provider, request: LaunchRequest) -> dict[str, LaunchResul
 
 
 def _answers(ended: list[Call]) -> Answers:
-    launches, refused_drains, terminations = {}, {}, dict[str, str]()
+    launches, refused_drains, refused_evacuations, terminations = {}, {}, {}, dict[str, str]()
     for call in ended:
         if call.kind == LAUNCH:
             unknown = LaunchResult(Outcome.UNKNOWN, detail=call.error)
@@ -290,6 +313,8 @@ def _answers(ended: list[Call]) -> Answers:
         elif call.kind == DRAIN and call.value:
             # Anything but a refusal is settled by looking at the node again.
             refused_drains[call.subject] = call.value
+        elif call.kind == EVACUATE and call.value:
+            refused_evacuations[call.subject] = call.value
         elif call.kind == TERMINATE:
             terminations |= dict.fromkeys(call.subject, call.error)
-    return Answers(launches, refused_drains, terminations)
+    return Answers(launches, refused_drains, refused_evacuations, terminations)

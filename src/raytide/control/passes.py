@@ -9,6 +9,7 @@ from raytide.model.snapshot import Snapshot
 from raytide.model.status import Status
 
 LAUNCH, DRAIN, TERMINATE, REPORT = "launch", "drain", "terminate", "report"
+RESIZE, EVACUATE = "resize", "evacuation"
 
 
 @dataclass(frozen=True, slots=True)

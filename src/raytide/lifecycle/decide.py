@@ -6,6 +6,8 @@ from raytide.lifecycle.answers import take_answers
 from raytide.lifecycle.budget import follow_prices, watch_spending
 from raytide.lifecycle.deadlines import enforce_deadlines
 from raytide.lifecycle.dispatch import close_batches, dispatch_launches, dispatch_terminations
+from raytide.lifecycle.disruption.closing import due_evacuations, due_resizes
+from raytide.lifecycle.disruption.explaining import advise_on_placement, explain_busy_workers
 from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.floor import follow_floor
 from raytide.lifecycle.health import follow_readiness
@@ -38,7 +40,7 @@ def decide(snapshot: Snapshot, planner: Planner = solve) -> Plan:
     take_answers(draft)
     if ray and ray.rival and not draft.teardown:
         draft.problems["rival"] = RIVAL
-        return _plan(draft, Scaling(snapshot.memory))
+        return _plan(draft, Scaling())
 
     sighted = ray is not None and snapshot.fresh_listing is not None
     _observe(draft)
@@ -50,19 +52,29 @@ def decide(snapshot: Snapshot, planner: Planner = solve) -> Plan:
         watch_spending(draft)
     evict(draft)
     retire_broken_replicas(draft)
-    scaling = Scaling(snapshot.memory)
+    scaling = Scaling()
     if draft.teardown:
         for claim in draft.within(ALIVE):
             draft.retire(claim, TEARDOWN)
     elif ray and snapshot.knows_all_machines:  # or launching could double those to be adopted
         scaling = scale(draft, ray, planner, sighted)
+        explain_busy_workers(draft, ray)
+        advise_on_placement(draft)
     close_batches(draft)
     acts = ray is not None and not draft.teardown
     launches = tuple(dispatch_launches(draft) if acts and not draft.halt else ())
     cordons = tuple(due_cordons(draft) if acts else ())
     terminations = tuple(dispatch_terminations(draft, sighted))
-    plan = _plan(draft, scaling)
-    return replace(plan, launches=launches, cordons=cordons, terminations=terminations)
+    resizes = tuple(due_resizes(draft, ray)) if acts and ray else ()
+    evacuations = tuple(due_evacuations(draft, ray)) if acts and ray else ()
+    return replace(
+        _plan(draft, scaling),
+        launches=launches,
+        cordons=cordons,
+        terminations=terminations,
+        resizes=resizes,
+        evacuations=evacuations,
+    )
 
 
 def _observe(draft: Draft) -> None:
@@ -107,7 +119,7 @@ def _plan(draft: Draft, scaling: Scaling) -> Plan:
         draft.problems[f"type {name}"] = f"{name}: {backoff.reason.text}"
     return Plan(
         state=state,
-        memory=scaling.memory,
+        memory=draft.memory,
         launches=(),
         drains=scaling.drains,
         cordons=(),
@@ -135,6 +147,8 @@ def bill(draft: Draft) -> Ledger:
 def _unjudged(draft: Draft, claim: Claim) -> Reason:
     if claim.preempt_at is not None:
         return notice(draft, claim.preempt_at)
+    if claim.evacuation:
+        return claim.evacuation
     return DRAINED_BY_ANOTHER if draft.nodes[claim.id].status is NodeStatus.DRAINING else BLIND
 
 

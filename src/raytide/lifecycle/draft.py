@@ -33,6 +33,7 @@ class Draft:
         self.now = snapshot.now
         self.config = snapshot.config
         self.tuning = snapshot.tuning
+        self.memory = snapshot.memory
         self.claims = dict(snapshot.state.claims)
         self.batches = dict(snapshot.state.batches)
         self.backoffs = dict(snapshot.state.backoffs)
@@ -81,6 +82,9 @@ class Draft:
 
     def has_drifted(self, claim: Claim) -> bool:
         return self.config.has_edited(claim.node_type, claim.fingerprint)
+
+    def remember(self, **changes: Any) -> None:
+        self.memory = replace(self.memory, **changes)
 
     def observed_of(self, name: str) -> ObservedType:
         return self.observed.get(name) or ObservedType(self.config.worker_types[name].fingerprint)

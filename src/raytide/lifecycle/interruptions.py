@@ -17,6 +17,7 @@ from raytide.model.text import plural
 HALF_LIFE_S = 12 * 3600.0
 FORGIVEN_RESTARTS = 1.0  # any machine can fail once
 MENTION_ABOVE_RESTARTS, PAUSE_ABOVE_RESTARTS = 1.5, 8.0
+SHORT_LIFE_S = 1800.0
 # Ray ends a draining node as soon as its work does, which is well before the deadline.
 FINISHED_EARLY_S = 5.0
 # Boot times count in steps this long, so that small differences do not reorder the types.
@@ -63,7 +64,8 @@ def _count(draft: Draft, claim: Claim, share: float) -> None:
         restarts *= 1 - share / 2
     elif not left_early:  # or else it was idle at its notice, and no work was lost
         restarts += share
-        if restarts > PAUSE_ABOVE_RESTARTS:
+        # A worker that lived for long may well have served requests or saved checkpoints.
+        if restarts > PAUSE_ABOVE_RESTARTS and draft.now - claim.created_at < SHORT_LIFE_S:
             text = "its workers keep being lost before any of their work finishes"
             draft.set_aside(claim, Reason(Why.NO_PROGRESS, text, ADVICE))
     draft.observe(

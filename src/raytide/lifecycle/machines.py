@@ -141,6 +141,8 @@ def lose(draft: Draft, claim: Claim, text: str) -> None:
         draft.retire(claim, Reason(claim.reason.code, "drained"))
     elif claim.preempt_at is not None:
         draft.retire(claim, Reason(Why.PREEMPTED, "preempted"))
+    elif claim.evacuation:
+        draft.retire(claim, Reason(claim.evacuation.code, "drained"))
     elif claim.phase is Phase.RUNNING or claim.reason.code is Why.ADOPTED:
         draft.retire(claim, Reason(Why.DIED, f"died: {text}"))
     else:

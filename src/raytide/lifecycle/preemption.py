@@ -53,7 +53,9 @@ def work_to_rehouse(draft: Draft) -> Iterator[Demand]:
     """
     for claim_id, node in draft.nodes.items():
         claim = draft.claims[claim_id]
-        if claim.preempt_at is None and node.status is not NodeStatus.DRAINING:
+        # The work on a worker that we evacuate has all the time that it needs.
+        is_drained_by_another = node.status is NodeStatus.DRAINING and not claim.evacuation
+        if claim.preempt_at is None and not is_drained_by_another:
             continue
         if (node_type := draft.config.worker_types.get(claim.node_type)) is None:
             continue

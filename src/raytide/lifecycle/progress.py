@@ -9,13 +9,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from raytide.lifecycle.draft import Draft
-from raytide.model.claims import Claim, Phase
-from raytide.model.demand import Demand, Purpose, Share
+from raytide.model.claims import LEAVING, PENDING, Claim, Phase
+from raytide.model.demand import Demand, Purpose, Share, request_key
 from raytide.model.observed import Stall
 from raytide.model.plan import EventKind, Waiting
 from raytide.model.ray import NodeStatus, RayState
 from raytide.model.reasons import Reason, Why
-from raytide.model.snapshot import Memory
 from raytide.model.text import duration
 
 PLACEMENT_PATIENCE_S = 120.0
@@ -35,27 +34,23 @@ UNUSED = Reason(
 Uses = Mapping[str, tuple[Share, ...]]  # by claim: what the plan counts on it for
 
 
-def _key(share: Share) -> str:
-    return share.group or repr(share.demand.shape)
-
-
-def _requests(ray: RayState) -> dict[str, int]:
-    return {repr(d.shape): d.count for d in ray.demands} | {group.id: 1 for group in ray.groups}
-
-
 def without_stalled(draft: Draft, ray: RayState) -> tuple[RayState, tuple[Waiting, ...]]:
     """Split the demand into what is planned for, and what is set aside."""
     if not draft.stalls:
         return ray, ()
-    waiting = _requests(ray)
+    waiting = ray.requests
     for key, stall in list(draft.stalls.items()):
-        if waiting.get(key, 0) < stall.count:  # some of it has been placed, or cancelled
+        if key not in waiting:
             del draft.stalls[key]
+        elif waiting[key] < stall.count:  # some of it has been placed, or cancelled
+            # A queue that shrinks on other nodes gets one more try, and not one for each task.
+            until = stall.until if stall.streak > 1 else min(stall.until, draft.now)
+            draft.stalls[key] = replace(stall, count=waiting[key], until=until)
     held = {key: s for key, s in draft.stalls.items() if not draft.reached(s.until)}
     demands, told = [], []
     for demand in ray.demands:
         rest = demand.count
-        if stuck := held.get(repr(demand.shape)):
+        if stuck := held.get(request_key(demand.shape)):
             told.append(Waiting(Purpose.WORK, Demand(demand.shape, stuck.count), _why(stuck)))
             rest -= stuck.count
         if rest:
@@ -79,28 +74,28 @@ def _why(stall: Stall) -> Reason:
     return Reason(Why.NO_PROGRESS, text, STALL_ADVICE)
 
 
-def watch_progress(
-    draft: Draft, ray: RayState, uses: Uses, waiting: tuple[Waiting, ...], memory: Memory
-) -> Memory:
+def watch_progress(draft: Draft, ray: RayState, uses: Uses, waiting: tuple[Waiting, ...]) -> None:
     """`ray` has all the demand, and `waiting` what the plan made of it."""
     coming = {w.group for w in waiting if w.group and w.reason.code is not Why.BEING_PLACED}
-    offered = {}
+    memory, offered = draft.memory, {}
+    if memory.consolidation.parked and draft.within(PENDING | LEAVING):  # a join is on its way
+        coming |= memory.consolidation.parked.keys()
     for claim_id, shares in uses.items():
         node = draft.nodes.get(claim_id)
         if node is None or node.status is not NodeStatus.IDLE:
             continue
         for share in shares:
             if share.purpose in WORK and share.group not in coming:
-                pair = f"{claim_id} {_key(share)}"
+                pair = f"{claim_id} {share.request}"
                 since = max(
                     memory.offered_since.get(pair, draft.now), draft.now - draft.idle_s(node)
                 )
                 offered[pair] = since
                 if draft.reached(since + PLACEMENT_PATIENCE_S):
                     _stall(draft, ray, draft.claims[claim_id], share)
-    unproven = {after.id for before, after in draft.moves if _has_joined(before, after)}
-    undecided = _judge_arrivals(draft, sorted(unproven | memory.unproven), uses, waiting)
-    return replace(memory, offered_since=offered, unproven=frozenset(undecided))
+    arrivals = {after.id for before, after in draft.moves if _has_joined(before, after)}
+    undecided = _judge_arrivals(draft, sorted(arrivals | memory.unproven), uses, waiting)
+    draft.remember(offered_since=offered, unproven=frozenset(undecided))
 
 
 def _has_joined(before: Claim, after: Claim) -> bool:
@@ -108,8 +103,8 @@ def _has_joined(before: Claim, after: Claim) -> bool:
 
 
 def _stall(draft: Draft, ray: RayState, claim: Claim, share: Share) -> None:
-    key, before = _key(share), draft.stalls.get(_key(share))
-    count = _requests(ray)[key]
+    key, before = share.request, draft.stalls.get(share.request)
+    count = ray.requests[key]
     if before and before.until > draft.now:  # more such requests have come since
         draft.stalls[key] = replace(before, count=count)
         return
@@ -128,6 +123,12 @@ def _judge_arrivals(
     unserved = {
         (w.purpose, w.demand.shape) for w in waiting if w.reason.code is not Why.BEING_PLACED
     }
+    used_replicas = {
+        c.replica
+        for c in (draft.claims.values() if claim_ids else ())
+        if c.replica
+        if c.id in uses or (c.id in draft.nodes and draft.nodes[c.id].status is NodeStatus.BUSY)
+    }
     for claim_id in claim_ids:
         claim, node = draft.claims.get(claim_id), draft.nodes.get(claim_id)
         if claim is None or node is None or claim.node_type not in draft.types:
@@ -141,7 +142,7 @@ def _judge_arrivals(
         if node.status is NodeStatus.BUSY or claim_id in uses:
             if seen.unused_rounds:
                 draft.observe(claim.node_type, unused_rounds=0)
-        elif not in_vain or claim.replica or claim.created_at < seen.unused_at:
+        elif not in_vain or claim.replica in used_replicas or claim.created_at < seen.unused_at:
             continue
         elif not draft.reached(claim.joined_at + draft.tuning.settle_s):
             yield claim_id

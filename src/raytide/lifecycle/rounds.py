@@ -48,6 +48,10 @@ class TwoRounds:
             self._watched, tuple(self._run_times.items()), tuple(self._first_halves.items())
         )
 
+    @property
+    def is_halving(self) -> bool:
+        return bool(self._halved)
+
     def purchases(self, problem: Problem, planner: Planner) -> tuple[Purchase, ...]:
         for_all = planner(problem).purchases
         if not for_all or not self._draft.config.policy.short_tasks_in_two_rounds:

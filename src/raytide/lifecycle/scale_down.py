@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping
-from functools import lru_cache
+from functools import cached_property
 
 from raytide.lifecycle.draft import Draft
+from raytide.lifecycle.idle_timeouts import learned_timeouts
 from raytide.lifecycle.replicas import Unit, units_of
 from raytide.lifecycle.scale_up import REPLICA, minimum_reason
 from raytide.lifecycle.situation import serving
@@ -18,15 +19,10 @@ from raytide.planning.problem import Squeeze
 
 UNNEEDED = Reason(Why.UNNEEDED, "no longer needed")
 MAKING_ROOM = Reason(Why.MAKING_ROOM, "its place is needed for a request that fits no worker")
-BUSY_ADVICE = "Any task, actor, placement group or stored object keeps a node."
+BUSY = Reason(Why.BUSY, "it has work")
 IDLE_ADVICE = "Lower idle_timeout_minutes, or the type's idle_timeout_s, to have it leave sooner."
 YIELDING = Reason(Why.MAKING_ROOM, "spare capacity gives way to work that a limit holds back")
 CHEAPEST_TO_LOSE = {Phase.QUEUED: 0, Phase.LAUNCHING: 1, Phase.STARTING: 2, Phase.RUNNING: 3}
-
-
-@lru_cache(maxsize=256)
-def _busy(activity: str) -> Reason:
-    return Reason(Why.BUSY, activity or "it has work", BUSY_ADVICE)
 
 
 class ScaleDown:
@@ -53,8 +49,18 @@ class ScaleDown:
     def remove(self, unit: Unit, reason: Reason) -> bool:
         """Let the unit go now, unless it has work or no drain can be tried yet."""
         if removed := self._remove(unit, reason):
-            self._let_go(unit, reason)
+            self.let_go(unit, reason)
         return removed
+
+    def forget_cancelled(self) -> None:
+        """For the launches that something else has cancelled since this was made."""
+        for was, claim in self._draft.moves:
+            if (
+                was.phase in PENDING
+                and claim.phase not in (*PENDING, Phase.RUNNING)
+                and was.id in self._open
+            ):
+                self.let_go(self._open[was.id], claim.reason)
 
     def enforce_limits(self) -> None:
         """After a limit was lowered: give up what is least missed, and never busy work."""
@@ -63,7 +69,7 @@ class ScaleDown:
                 continue
             for unit in self.least_missed_first(self.units):
                 if text := limit(unit[0].node_type):
-                    self._let_go(unit, Reason(Why.OVER_LIMIT, f"{text}; it leaves once it is idle"))
+                    self.let_go(unit, Reason(Why.OVER_LIMIT, f"{text}; it leaves once it is idle"))
                     self._remove(unit, Reason(Why.OVER_LIMIT, text))
 
     def make_room(self, squeeze: Squeeze, needed: Container[str], spared: Container[str]) -> None:
@@ -110,7 +116,7 @@ class ScaleDown:
 
     def _cancel(self, unit: Unit) -> bool:
         draft = self._draft
-        self._let_go(unit, Reason(Why.UNNEEDED, "no longer needed; about to be cancelled"))
+        self.let_go(unit, Reason(Why.UNNEEDED, "no longer needed; about to be cancelled"))
         since = draft.snapshot.memory.unneeded_since.get(unit[0].id, draft.now)
         self.unneeded_since[unit[0].id] = since
         due = unit[0].phase is Phase.QUEUED or draft.reached(since + draft.tuning.cancel_after_s)
@@ -118,13 +124,16 @@ class ScaleDown:
 
     def _expire(self, unit: Unit, launches_go_first: bool) -> None:
         draft, idle_s = self._draft, self.idle_s(unit)
-        timeout_s = draft.config.worker_types[unit[0].node_type].idle_timeout_s
+        timeout_s, advice = self.idle_timeout_s(unit[0].node_type), IDLE_ADVICE
+        if unit[0].node_type in self._learned:
+            grounds = self._learned[unit[0].node_type][1]
+            advice = f"Its idle timeout is {duration(timeout_s)}, since {grounds}."
         # Even with no timeout, a new node gets the moment that Ray needs to send it work.
         left_s = max(timeout_s, draft.tuning.settle_s) - idle_s
         text = f"idle for {duration(idle_s)}"
         refusals = [claim.reason for claim in unit if not draft.reached(claim.retry_at)]
-        countdown = Reason(Why.IDLE_TIMEOUT, f"{text}; leaves in {duration(left_s)}", IDLE_ADVICE)
-        self._let_go(unit, refusals[0] if refusals else countdown)
+        countdown = Reason(Why.IDLE_TIMEOUT, f"{text}; leaves in {duration(left_s)}", advice)
+        self.let_go(unit, refusals[0] if refusals else countdown)
         if left_s > 0:
             draft.look_again(draft.now + left_s)
         elif not launches_go_first:
@@ -153,7 +162,7 @@ class ScaleDown:
     def _keep(self, unit: Unit, reason: Reason) -> None:
         self._draft.kept |= {claim.id: reason for claim in unit}
 
-    def _let_go(self, unit: Unit, meanwhile: Reason) -> None:
+    def let_go(self, unit: Unit, meanwhile: Reason) -> None:
         """From here on the unit counts as gone, whenever it really leaves."""
         self._keep(unit, meanwhile)
         self._staying[unit[0].node_type] -= len(unit)
@@ -184,24 +193,30 @@ class ScaleDown:
         node_type = self._draft.config.worker_types.get(name)
         return self._staying[name] > (node_type.min_workers if node_type else 0)
 
+    @cached_property
+    def _learned(self) -> dict[str, tuple[float, str]]:
+        return learned_timeouts(self._draft)
+
+    def idle_timeout_s(self, name: str) -> float:
+        learned = self._learned.get(name)
+        return learned[0] if learned else self._draft.config.worker_types[name].idle_timeout_s
+
     def has_settled(self, unit: Unit) -> bool:
         """Whether it has been idle for the moment that Ray needs to send it work."""
         if 0 <= (idle_s := self.idle_s(unit)) < self._draft.tuning.settle_s:
             self._draft.look_again()
         return idle_s >= self._draft.tuning.settle_s
 
-    def at_minimum(self, unit: Unit) -> bool:
+    def at_minimum(self, unit: Unit, also_leaving: int = 0) -> bool:
         node_type = self._draft.config.worker_types[unit[0].node_type]
         # What is left of a replica after a refused drain is not worth keeping.
         whole = len(unit) == node_type.hosts
-        sure = self._staying[node_type.name] - self._on_trial[node_type.name]
+        sure = self._staying[node_type.name] - self._on_trial[node_type.name] - also_leaving
         return whole and sure - len(unit) < node_type.min_workers
 
     def _work_on(self, claim: Claim) -> Reason | None:
         node = self._draft.nodes.get(claim.id)
-        if node is None or node.status is not NodeStatus.BUSY:
-            return None
-        return _busy(node.activity)
+        return BUSY if node and node.status is NodeStatus.BUSY else None
 
     def idle_s(self, unit: Unit) -> float:
         """Of the host that fell idle last. Negative if any is not idle."""

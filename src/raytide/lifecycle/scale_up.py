@@ -25,7 +25,7 @@ def open_claims(
     for purchase in purchases:
         node_type = draft.config.worker_types[purchase.node_type]
         reason = why or reason_to_launch(node_type, purchase.shares)
-        preferred = _preferred(draft, node_type, purchase.shares)
+        preferred = preferred_type(draft, node_type, purchase.shares)
         # The rest of a huge order is left to the next passes, but no group or replica is cut.
         whole = node_type.hosts > 1 or any(share.group for share in purchase.shares)
         allowed = draft.tuning.max_new_claims - len(ids)
@@ -51,7 +51,7 @@ def open_claims(
     return tuple(ids)
 
 
-def _preferred(draft: Draft, bought: NodeType, shares: tuple[Share, ...]) -> str:
+def preferred_type(draft: Draft, bought: NodeType, shares: tuple[Share, ...]) -> str:
     """The cheapest of the failing types that would have held the same, for much less."""
 
     def price_on(other: NodeType) -> float:

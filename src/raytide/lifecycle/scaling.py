@@ -1,99 +1,173 @@
 """One plan for both directions: what to launch, what to keep and what to let go."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from raytide.lifecycle import right_sizing
-from raytide.lifecycle.draft import FIRST_BACKOFF_S, Draft
-from raytide.lifecycle.drift import Drift
+from raytide.lifecycle import buying
+from raytide.lifecycle.disruption.actions import Disruption, reopen
+from raytide.lifecycle.disruption.closing import follow_closures, reopen_for
+from raytide.lifecycle.disruption.drift import Drift
+from raytide.lifecycle.disruption.groups import note_groups
+from raytide.lifecycle.disruption.pipeline import disrupt, note_changes
+from raytide.lifecycle.disruption.regret import settle_bets
+from raytide.lifecycle.disruption.swaps import drop_failed_swaps
+from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.fragments import remember_doubts, without_fragments
 from raytide.lifecycle.health import replace_unready
 from raytide.lifecycle.idle_cluster import watch_idleness
+from raytide.lifecycle.idle_timeouts import follow_idle_spells, note_returns
 from raytide.lifecycle.progress import Uses, watch_progress, without_stalled
-from raytide.lifecycle.right_sizing import RightSizing
 from raytide.lifecycle.rounds import TwoRounds
 from raytide.lifecycle.scale_down import ScaleDown
 from raytide.lifecycle.scale_up import open_claims, reason_for
 from raytide.lifecycle.settling import hopeful_free, remember_free
 from raytide.lifecycle.situation import Situation, situation
 from raytide.lifecycle.sizes import explain_sizes, one_on_each_guess
-from raytide.lifecycle.stand_ins import release_stand_ins
 from raytide.lifecycle.supply import shapes_wanted
 from raytide.model.claims import Claim
 from raytide.model.plan import Waiting
 from raytide.model.ray import RayState
 from raytide.model.reasons import Reason, Why
-from raytide.model.snapshot import Memory
-from raytide.planning.problem import Planner, Problem, Solution
+from raytide.planning.problem import Planner, Purchase, Solution
 
 # While a refused type is tried again, its demand looks served. The spare waits for the answer.
 SPARE_AGAIN_AFTER_S = 30.0
+SCARCE = (Why.SOLD_OUT, Why.REJECTED, Why.START_FAILED)
 UNPLANNED = Reason(Why.BLIND, "work that waits could use it, and planning has failed")
 
 
 @dataclass(frozen=True, slots=True)
 class Scaling:
-    memory: Memory
     waiting: tuple[Waiting, ...] = ()
     drains: tuple[Claim, ...] = ()
     planner_error: Exception | None = None
 
 
 def scale(draft: Draft, seen: RayState, planner: Planner, may_remove: bool) -> Scaling:
-    memory = remember_doubts(draft, seen, remember_free(draft, seen, draft.snapshot.memory))
-    memory = watch_idleness(draft, seen, memory)
-    ray, stalled = without_stalled(draft, seen)
-    right_sizing.drop_failed_swaps(draft)
-    down, rounds = ScaleDown(draft), TwoRounds(draft, ray, memory.rounds)
+    ray, stalled = _take_in(draft, seen)
+    down, rounds = ScaleDown(draft), TwoRounds(draft, ray, draft.memory.rounds)
     if may_remove:
         down.enforce_limits()
         replace_unready(draft, down)
-
-    present = situation(draft, ray, without_fragments(memory, {}))
+    present = situation(draft, ray, without_fragments(draft.memory, {}))
     try:
         solution = planner(present.problem)
-        if memory.crowded and not solution.crowded:
-            memory = replace(memory, spare_again_at=draft.now + SPARE_AGAIN_AFTER_S)
-        purchases = solution.purchases
-        if purchases:
-            sure = _worth_buying_for(draft, ray, present.problem, solution, memory)
-            wanted = rounds.purchases(sure, planner)
-            purchases = tuple(one_on_each_guess(draft, wanted, present.hoped))
-        uses, buying = _uses(present, solution), bool(solution.purchases)
-        idle = right_sizing.candidates(draft, down, uses) if may_remove else []
-        if idle and not buying and draft.reached(memory.right_size_at):
-            memory = replace(memory, right_size_at=draft.now + right_sizing.LOOK_EVERY_S)
-            buying = RightSizing(draft, present, solution, uses, planner).start(idle, down)
+        purchases = _purchases(draft, ray, present, solution, rounds, planner)
+        uses, drift = _uses(present, solution), Drift(draft)
+        down.forget_cancelled()
+        if may_remove:
+            disruption = Disruption(draft, ray, down, present.problem, uses)
+            needed = disrupt(disruption, drift, present, solution, planner)
+            _release(draft, down, present, solution, needed, uses)
     except Exception as error:  # noqa: BLE001 - a fault in planning must not stop the clean-up
         draft.problems["planner"] = f"Planning failed, so nothing is launched: {error!r}"
+        needed = dict(_possibly_needed(draft, ray, present))
+        for claim_id in sorted(needed.keys() & draft.memory.consolidation.closures.keys()):
+            reopen(draft, claim_id, UNPLANNED.text)
         if may_remove:
-            down.release_unneeded(dict(_possibly_needed(draft, ray, present)), spare_yields=False)
-        memory = replace(memory, unneeded_since=down.unneeded_since)
-        return Scaling(memory, drains=tuple(down.drains), planner_error=error)
+            down.release_unneeded(needed, spare_yields=False)
+        draft.remember(unneeded_since=down.unneeded_since)
+        return Scaling(drains=tuple(down.drains), planner_error=error)
 
     if solution.fallback:
         draft.problems["planner"] = f"A simpler plan is in use, after {solution.fallback}."
-    drift = Drift(draft)
-    if may_remove:
-        needed = drift.on_trial | _needed(draft, down, solution, uses)
-        if not buying:  # what is missing comes first, and has changed the room that is left
-            drift.replace(down, present.problem)
-            release_stand_ins(draft, down, needed)
-        if squeeze := solution.squeeze:
-            pairs = zip(present.members, squeeze.spared, strict=True)
-            down.make_room(squeeze, needed, {c.id for claims, n in pairs for c in claims[:n]})
-        down.release_unneeded(needed, spare_yields=solution.crowded)
-    rounds.opened(open_claims(draft, purchases))
+    held = buying.waiting_for_cheaper(draft, purchases)
+    opened = open_claims(draft, tuple(purchase for purchase in purchases if purchase not in held))
+    rounds.opened(opened)
+    launches = [draft.claims[claim_id] for claim_id in opened]
+    note_returns(draft, launches)
+    settle_bets(draft, launches)
+    watch_progress(draft, seen, uses, solution.waiting)
     placing = tuple(w.demand.shape for w in solution.waiting if w.reason.code is Why.BEING_PLACED)
-    memory = replace(
-        watch_progress(draft, seen, uses, solution.waiting, memory),
+    draft.remember(
         unneeded_since=down.unneeded_since,
         being_placed=placing,
         rounds=rounds.memory,
         crowded=solution.crowded,
     )
-    waiting = (explain_sizes(draft, rounds.explained(one)) for one in solution.waiting)
-    return Scaling(memory, (*waiting, *stalled), tuple(down.drains))
+    waiting = [
+        explain_sizes(draft, rounds.explained(buying.explain_waiting(one, held)))
+        for one in solution.waiting
+    ]
+    return Scaling((*waiting, *stalled), tuple(down.drains))
+
+
+def _take_in(draft: Draft, seen: RayState) -> tuple[RayState, tuple[Waiting, ...]]:
+    """Bring the memory up to date. Returns the demand to plan for, and what is set aside."""
+    memory = remember_doubts(draft, seen, remember_free(draft, seen, draft.memory))
+    draft.memory = watch_idleness(draft, seen, memory)
+    follow_idle_spells(draft)
+    follow_closures(draft, seen)
+    note_groups(draft, seen)
+    note_changes(draft)
+    drop_failed_swaps(draft)
+    ray, stalled = without_stalled(draft, seen)
+    buying.note_arrivals(draft, ray)
+    return ray, stalled
+
+
+def _purchases(
+    draft: Draft,
+    ray: RayState,
+    present: Situation,
+    solution: Solution,
+    rounds: TwoRounds,
+    planner: Planner,
+) -> tuple[Purchase, ...]:
+    """Reopen the closed workers that are needed, and say which to launch now."""
+    if draft.memory.crowded and not solution.crowded:
+        draft.remember(spare_again_at=draft.now + SPARE_AGAIN_AFTER_S)
+    closed, arrivals = draft.memory.consolidation.closures, draft.memory.arrivals
+    needs_closed = bool(closed and closed.keys() & _uses(present, solution).keys())
+    fresh = [] if arrivals.is_replanned else buying.fresh_launches(draft)
+    if not (solution.purchases or needs_closed or fresh):
+        return ()
+    sure = _surely_wanted(draft, ray, present, solution)
+    if needs_closed:
+        reopen_for(draft, _uses(sure, planner(sure.problem)))
+    wanted = rounds.purchases(sure.problem, planner) if solution.purchases else ()
+    if buying.is_collecting(draft, wanted):
+        return tuple(p for p in wanted if not buying.is_for_work(p.shares))
+    if fresh and not rounds.is_halving and not sure.hoped:
+        draft.remember(arrivals=replace(draft.memory.arrivals, is_replanned=True))
+        without = _surely_wanted(draft, ray, present, solution, fresh).problem
+        if (instead := buying.replan(draft, fresh, sure, without, planner)) is not None:
+            wanted = instead
+    return tuple(one_on_each_guess(draft, wanted, present.hoped))
+
+
+def _surely_wanted(
+    draft: Draft,
+    ray: RayState,
+    present: Situation,
+    solution: Solution,
+    without: Sequence[Claim] = (),
+) -> Situation:
+    """Nodes are kept for all the demand that shows, but bought only for what is surely there."""
+    memory = draft.memory
+    if memory.recently_free:
+        draft.look_again()
+    if memory.recently_free or without:
+        present = situation(draft, ray, without_fragments(memory, hopeful_free(memory)), without)
+    # A plan for less demand could find room for the spare, which the whole plan would cancel.
+    yields = solution.crowded or not draft.reached(memory.spare_again_at)
+    return replace(present, problem=replace(present.problem, headroom=())) if yields else present
+
+
+def _release(
+    draft: Draft,
+    down: ScaleDown,
+    present: Situation,
+    solution: Solution,
+    for_removals: dict[str, Reason],
+    uses: Uses,
+) -> None:
+    needed = dict(_awaiting_their_group(draft, solution)) | for_removals
+    needed |= {claim_id: reason_for(shares) for claim_id, shares in uses.items()}
+    if squeeze := solution.squeeze:
+        pairs = zip(present.members, squeeze.spared, strict=True)
+        down.make_room(squeeze, needed, {c.id for claims, n in pairs for c in claims[:n]})
+    down.release_unneeded(needed, spare_yields=solution.crowded)
 
 
 def _possibly_needed(
@@ -107,24 +181,6 @@ def _possibly_needed(
             yield claim.id, UNPLANNED
 
 
-def _worth_buying_for(
-    draft: Draft, ray: RayState, problem: Problem, solution: Solution, memory: Memory
-) -> Problem:
-    """Nodes are kept for all the demand that shows, but bought only for what is surely there."""
-    if memory.recently_free:
-        problem = situation(draft, ray, without_fragments(memory, hopeful_free(memory))).problem
-        draft.look_again()
-    # A plan for less demand could find room for the spare, which the whole plan would cancel.
-    yields = solution.crowded or not draft.reached(memory.spare_again_at)
-    return replace(problem, headroom=()) if yields else problem
-
-
-def _needed(draft: Draft, down: ScaleDown, solution: Solution, uses: Uses) -> dict[str, Reason]:
-    needed = dict(_awaiting_their_group(draft, solution))
-    needed |= right_sizing.finish_swaps(draft, down, uses)
-    return needed | {claim_id: reason_for(shares) for claim_id, shares in uses.items()}
-
-
 def _uses(present: Situation, solution: Solution) -> Uses:
     members = [iter(claims) for claims in present.members]
     return {
@@ -136,7 +192,7 @@ def _uses(present: Situation, solution: Solution) -> Uses:
 
 def _awaiting_their_group(draft: Draft, solution: Solution) -> Iterator[tuple[str, Reason]]:
     """Scarce machines are held for a while, or a large group could never collect enough."""
-    stalled = {w.group for w in solution.waiting if w.group and w.reason.code in FIRST_BACKOFF_S}
+    stalled = {w.group for w in solution.waiting if w.group and w.reason.code in SCARCE}
     for claim in draft.claims.values() if stalled else ():
         shares = tuple(share for share in claim.shares if share.group in stalled)
         if shares and not draft.reached(claim.created_at + draft.tuning.start_timeout_s):

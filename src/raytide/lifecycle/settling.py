@@ -8,9 +8,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from raytide.lifecycle.draft import Draft
-from raytide.model.ray import NodeStatus, RayState
+from raytide.model.ray import NodeStatus, RayNode, RayState
 from raytide.model.resources import Amounts
 from raytide.model.snapshot import Memory
+
+MAX_SHAPES_TRIED = 8
 
 
 def remember_free(draft: Draft, ray: RayState, memory: Memory) -> Memory:
@@ -20,7 +22,7 @@ def remember_free(draft: Draft, ray: RayState, memory: Memory) -> Memory:
         if (kept := tuple(drop for drop in drops if drop[0] > draft.now))
     }
     arrivals = {c.node_id for c in draft.claims.values() if c.joined_at == draft.now}
-    finishing = set()
+    finishing, starting = set(), set()
     for node in ray.nodes:
         before = memory.free.get(node.id, node.total if node.id in arrivals else node.free)
         if before == node.free:
@@ -29,13 +31,19 @@ def remember_free(draft: Draft, ray: RayState, memory: Memory) -> Memory:
         if most != before:
             finishing.add(node.id)
         if most != node.free:
+            starting.add(node.id)
             drop = (draft.now + draft.tuning.settle_s, before)
             recently_free[node.id] = (*recently_free.get(node.id, ()), drop)
     free = {node.id: node.free for node in ray.nodes}
     waiting_count = sum(demand.count for demand in ray.demands)
     if waiting_count < memory.waiting_count and not recently_free:
         # Under a backlog a node takes new work as the old finishes, so only the queue shows it.
-        finishing |= {node.id for node in ray.nodes if node.status is NodeStatus.BUSY}
+        turning = {node.id for node in ray.nodes if _is_full_of(node, ray)}
+        finishing, starting = finishing | turning, starting | turning
+    started_at = memory.started_at
+    if starting:
+        started_at = {n: at for n, at in started_at.items() if n in free}
+        started_at |= dict.fromkeys(starting, draft.now)
     productive = memory.productive
     if not finishing <= productive:
         productive = frozenset(free.keys() & (productive | finishing))
@@ -44,9 +52,17 @@ def remember_free(draft: Draft, ray: RayState, memory: Memory) -> Memory:
         free=free,
         recently_free=recently_free,
         productive=productive,
+        started_at=started_at,
         draining=frozenset(n.id for n in ray.nodes if n.status is NodeStatus.DRAINING),
         waiting_count=waiting_count,
     )
+
+
+def _is_full_of(node: RayNode, ray: RayState) -> bool:
+    """Whether it runs as much as one of the requests that wait, and so may be serving them."""
+    used = dict(node.used) if node.status is NodeStatus.BUSY else {}
+    shapes = (demand.shape for demand in ray.demands[:MAX_SHAPES_TRIED])
+    return any(all(used.get(name, 0) >= n for name, n in shape.resources) for shape in shapes)
 
 
 def hopeful_free(memory: Memory) -> Mapping[str, Amounts]:

@@ -1,7 +1,7 @@
 """Puts the cluster into the planner's terms."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from raytide.lifecycle.budget import price_room
@@ -34,21 +34,26 @@ def serving(draft: Draft) -> list[Claim]:
         or (
             claim.phase is Phase.RUNNING
             and claim.preempt_at is None
+            and claim.evacuation is None
             and draft.nodes[claim.id].status is not NodeStatus.DRAINING
         )
     ]
 
 
-def situation(draft: Draft, ray: RayState, free: Mapping[str, Amounts]) -> Situation:
-    """`free` overrides what Ray reports as free, by node id."""
-    claims, extra = serving(draft), headroom(draft, ray)
+def situation(
+    draft: Draft, ray: RayState, free: Mapping[str, Amounts], without: Sequence[Claim] = ()
+) -> Situation:
+    """`free` overrides what Ray reports, by node id. The claims `without` count as never made."""
+    absent, extra = {claim.id for claim in without}, headroom(draft, ray)
+    passed_over = absent | _yielding(draft)
+    claims = [claim for claim in serving(draft) if claim.id not in passed_over]
     shapes = shapes_wanted(ray, extra)
     hoped = hoped_types(draft, {name for shape in shapes for name, _ in shape.resources})
     types = {**draft.types, **hoped}
     classes = classes_of(draft, ray, types, shapes, claims, free) if shapes else []
     leaving = draft.within(LEAVING)
     # Machines that are leaving still count toward the limits: they exist and are paid for.
-    existing = Counter(claim.node_type for claim in draft.within(ALIVE))
+    existing = Counter(claim.node_type for claim in draft.within(ALIVE) if claim.id not in absent)
     useful = Counter(claim.node_type for claim in claims)
     pending = Counter(claim.node_type for claim in claims if claim.phase in PENDING)
     problem = Problem(
@@ -64,13 +69,35 @@ def situation(draft: Draft, ray: RayState, free: Mapping[str, Amounts]) -> Situa
         floor=ray.floor,
         headroom=extra,
         leaving=len(leaving),
-        price_room=price_room(draft),
+        price_room=price_room(draft) + hourly_price(without),
         max_price_per_hour=draft.config.policy.max_price_per_hour,
         leaving_price=hourly_price(leaving),
         gpu_nodes=draft.config.policy.gpu_nodes_for_cpu_work,
         limit_keys=draft.config.limit_keys,
     )
     return Situation(problem, [members for _, members in classes], hoped)
+
+
+def _yielding(draft: Draft) -> set[str]:
+    """The closed workers that are not to be reopened, since a cheaper equal can be launched."""
+    closures = {
+        c: one.yields_to for c, one in draft.memory.consolidation.closures.items() if one.yields_to
+    }
+    existing = Counter(claim.node_type for claim in draft.within(ALIVE)) if closures else Counter()
+
+    def can_be_launched(name: str) -> bool:
+        node_type, backoff = draft.config.worker_types.get(name), draft.backoffs.get(name)
+        return (
+            node_type is not None
+            and not draft.halt
+            and (backoff is None or draft.reached(backoff.until))
+            and existing[name] < node_type.max_workers
+            and existing.total() < draft.config.max_workers
+            and node_type.price_per_hour <= price_room(draft)
+        )
+
+    launchable = set(filter(can_be_launched, set(closures.values())))
+    return {claim_id for claim_id, name in closures.items() if name in launchable}
 
 
 def _offer(

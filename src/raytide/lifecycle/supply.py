@@ -11,8 +11,9 @@ from raytide.model.ray import NodeStatus, RayNode, RayState
 from raytide.model.resources import Amounts, Labels, is_accelerated
 from raytide.planning.problem import Supply
 
-PENDING_RANK = {Phase.STARTING: 2, Phase.LAUNCHING: 3, Phase.QUEUED: 4}
-SUPERSEDED_RANK = 5
+CLOSED_RANK = 2  # a closed worker is reopened only if the open ones are full
+PENDING_RANK = {Phase.STARTING: 3, Phase.LAUNCHING: 4, Phase.QUEUED: 5}
+SUPERSEDED_RANK = 6
 
 # A supply's fields from `total` to `price`. Thousands are made in a pass, and a tuple is quick.
 Look = tuple[Amounts, Amounts, Labels, tuple[str, ...], bool, bool, tuple[Share, ...], bool, float]
@@ -30,7 +31,8 @@ def classes_of(
     lens = _Lens(ray, shapes)
     counts = Counter(claim.node_type for claim in claims)
     at_minimum = {name for name, kind in types.items() if counts[name] <= kind.min_workers}
-    classes: dict[tuple[int, Look], list[Claim | None]] = {}
+    closed = draft.memory.consolidation.closures
+    classes: dict[tuple[int, float, Look], list[Claim | None]] = {}
     for claim, node in _candidates(draft, ray, claims):
         node_type = types.get(claim.node_type) if claim else None
         shares = claim.shares if claim else ()
@@ -42,7 +44,10 @@ def classes_of(
             if busy:  # what it was bought for has had its chance
                 shares = tuple([share for share in shares if share.purpose is Purpose.FLOOR])
             stage = 0 if kept or (claim and draft.was_refused(claim)) else 1
-            stage = SUPERSEDED_RANK if claim and claim.successors else stage
+            if claim and claim.id in closed:
+                stage = CLOSED_RANK
+            elif claim and claim.successors and not busy:
+                stage = SUPERSEDED_RANK
             total, room, groups = node.total, free.get(node.id, node.free), node.groups
         elif claim and node_type:
             stage, labels = PENDING_RANK[claim.phase], node_type.ray_labels
@@ -60,12 +65,13 @@ def classes_of(
             node is None and is_accelerated(total),
             claim.price_per_hour if claim and not kept else 0.0,
         )
-        classes.setdefault((stage, look), []).append(claim)
+        price = claim.price_per_hour if claim and stage == CLOSED_RANK else look[-1]
+        classes.setdefault((stage, price, look), []).append(claim)
     # Count first on what stays anyway, then on what is nearest, then on what is cheapest.
-    ranked = sorted(classes.items(), key=lambda entry: (entry[0][0], entry[0][1][-1]))
+    ranked = sorted(classes.items(), key=lambda entry: entry[0][:2])
     return [
         (Supply(len(members), *look), [claim for claim in members if claim])
-        for (_, look), members in ranked
+        for (_, _, look), members in ranked
     ]
 
 

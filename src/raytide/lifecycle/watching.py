@@ -134,7 +134,10 @@ def _as_it_is(draft: Draft, view: NodeView) -> NodeView:
     if node and view.claim.phase in LEAVING:
         reason = Reason(Why.NOT_SCALED, f"it would be drained: {view.reason.text}")
         return NodeView(claim, str(node.status), reason, node.address)
-    return NodeView(claim, view.state, view.reason, node.address if node else "")
+    reason = view.reason
+    if reason.code is Why.CONSOLIDATION:
+        reason = Reason(Why.NOT_SCALED, f"it would be {reason.text}")
+    return NodeView(claim, view.state, reason, node.address if node else "")
 
 
 def _unserved(waiting: Waiting) -> Waiting:

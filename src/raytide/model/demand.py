@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import lru_cache
 
 from raytide.model.resources import Amounts, describe
 from raytide.model.text import quoted
@@ -108,3 +109,13 @@ class Share:
     purpose: Purpose
     demand: Demand
     group: str = ""
+
+    @property
+    def request(self) -> str:
+        return self.group or request_key(self.demand.shape)
+
+
+@lru_cache(maxsize=4096)
+def request_key(shape: Shape) -> str:
+    """What a request is known by where it is followed over time. A group is known by its id."""
+    return repr(shape)

@@ -6,6 +6,15 @@ from raytide.model.resources import Amounts, Labels
 
 
 @dataclass(frozen=True, slots=True)
+class IdleSpells:
+    """How long it was, after a worker fell idle, until there was work for it again."""
+
+    counts: tuple[float, ...] = ()  # by length, as `lifecycle/idle_timeouts.py` divides it
+    counted_at: float = 0.0  # the counts decay
+    departures: tuple[float, ...] = ()  # since when each of the workers that left had been idle
+
+
+@dataclass(frozen=True, slots=True)
 class ObservedType:
     """What the workers of one type have shown. It is forgotten when the type is edited."""
 
@@ -21,6 +30,7 @@ class ObservedType:
     restarts_at: float = 0.0
     unused_rounds: int = 0  # the latest launches whose workers took none of their work
     unused_at: float = 0.0
+    idle_spells: IdleSpells = IdleSpells()
 
 
 @dataclass(frozen=True, slots=True)

@@ -53,6 +53,13 @@ class NodeView(NamedTuple):  # one for each worker in every pass, and a tuple is
 
 
 @dataclass(frozen=True, slots=True)
+class Resize:
+    claim: Claim
+    cpus: int  # all that it has when it is open
+    closed: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     state: State  # commit this before making any of the calls
     memory: Memory
@@ -65,5 +72,7 @@ class Plan:
     nodes: tuple[NodeView, ...]
     problems: Mapping[str, str]  # by topic
     due_at: float  # when time alone would next change the decision
+    resizes: tuple[Resize, ...] = ()
+    evacuations: tuple[tuple[Claim, bool], ...] = ()  # and whether Serve's replicas may move
     types: Mapping[str, NodeType] = field(default_factory=dict)  # as their workers really are
     planner_error: Exception | None = field(default=None, compare=False)  # for the log

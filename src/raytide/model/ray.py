@@ -7,7 +7,7 @@ from typing import Protocol
 
 from raytide.model.claims import Backoff, Claim
 from raytide.model.config import NodeType
-from raytide.model.demand import Demand, Group
+from raytide.model.demand import Demand, Group, request_key
 from raytide.model.holders import Holder
 from raytide.model.resources import Amounts, Labels
 
@@ -70,6 +70,12 @@ class RayState:
     holders: Mapping[str, tuple[Holder, ...]] | None = None
     # By idle node. It grows between any two readings, and that alone is no news.
     idle_s: Mapping[str, float] = field(default_factory=dict, compare=False)
+
+    @property
+    def requests(self) -> dict[str, int]:
+        """How many wait, by `request_key` or the id of a group."""
+        tasks = {request_key(demand.shape): demand.count for demand in self.demands}
+        return tasks | {group.id: 1 for group in self.groups}
 
 
 @dataclass(frozen=True, slots=True)

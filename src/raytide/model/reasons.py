@@ -31,6 +31,8 @@ class Why(StrEnum):
     SPARE = "spare"
     REPLACEMENT = "replacement"
     RIGHT_SIZING = "right_sizing"
+    CONSOLIDATION = "consolidation"
+    DRAIN_ORDERED = "drain_ordered"
     BUSY = "busy"
     REPLICA = "replica"
     IDLE_TIMEOUT = "idle_timeout"

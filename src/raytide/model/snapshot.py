@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from raytide.model.claims import Backoff, Batch, Claim, Trial
 from raytide.model.config import ClusterConfig
+from raytide.model.consolidation import Consolidation
 from raytide.model.demand import Shape
 from raytide.model.floor import Floor
 from raytide.model.ledger import Ledger
@@ -57,6 +58,18 @@ class Rounds:
 
 
 @dataclass(frozen=True, slots=True)
+class Arrivals:
+    """How demand has been arriving, by request."""
+
+    counts: Mapping[str, int] = field(default_factory=dict)
+    since: Mapping[str, float] = field(default_factory=dict)  # it has waited ever since
+    grew_at: float = 0.0
+    first_count: int = 0  # how many came then, if they were the first after a lull
+    held_since: float | None = None  # purchases have been put off ever since
+    is_replanned: bool = False  # fresh launches have been planned again for this very demand
+
+
+@dataclass(frozen=True, slots=True)
 class Memory:
     """What one pass hands to the next. Losing it costs a little time and nothing else."""
 
@@ -65,6 +78,7 @@ class Memory:
     recently_free: Mapping[str, tuple[tuple[float, Amounts], ...]] = field(default_factory=dict)
     productive: frozenset[str] = frozenset()  # the Ray nodes on which work was seen to finish
     draining: frozenset[str] = frozenset()  # those that were finishing their work under a notice
+    started_at: Mapping[str, float] = field(default_factory=dict)  # when each last took new work
     waiting_count: int = 0  # of tasks and actors, at the last reading
     # By worker and request: since when the plan has counted on that idle worker for the request.
     offered_since: Mapping[str, float] = field(default_factory=dict)
@@ -73,6 +87,9 @@ class Memory:
     gpu_doubts: Mapping[str, GpuDoubt] = field(default_factory=dict)  # by Ray node
     unneeded_since: Mapping[str, float] = field(default_factory=dict)
     rounds: Rounds = field(default_factory=Rounds)
+    arrivals: Arrivals = field(default_factory=Arrivals)
+    consolidation: Consolidation = field(default_factory=Consolidation)
+    idle_since: Mapping[str, float] = field(default_factory=dict)  # by claim
     crowded: bool = False  # the last plan gave up the spare room
     spare_again_at: float = 0.0
     right_size_at: float = 0.0
@@ -99,6 +116,7 @@ class Answers:
 
     launches: Mapping[str, Mapping[str, LaunchResult]] = field(default_factory=dict)  # by batch
     refused_drains: Mapping[str, str] = field(default_factory=dict)  # by claim
+    refused_evacuations: Mapping[str, str] = field(default_factory=dict)  # by claim
     terminations: Mapping[str, str] = field(default_factory=dict)  # by claim: the error, if any
 
 

@@ -1,6 +1,7 @@
 """The planner's question and its answer. Both are hashable, so an answer can be reused."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -9,7 +10,7 @@ from raytide.model.demand import Demand, Group, Share
 from raytide.model.limits import LimitKeys
 from raytide.model.plan import Waiting
 from raytide.model.policy import GpuNodes
-from raytide.model.reasons import Reason
+from raytide.model.reasons import SERVED, Reason
 from raytide.model.resources import Amounts, Labels
 
 
@@ -88,6 +89,15 @@ class Solution:
     squeeze: Squeeze | None = None
     fallback: str = ""  # why this is the greedy plan, if it is
     crowded: bool = False  # the headroom was given up for real demand
+
+    @property
+    def unmet(self) -> Counter[object]:
+        """How many of each request the plan has no node for."""
+        unmet = Counter[object]()
+        for waiting in self.waiting:
+            if waiting.reason.code not in SERVED:
+                unmet[waiting.purpose, waiting.group, waiting.demand.shape] += waiting.demand.count
+        return unmet
 
 
 Planner = Callable[[Problem], Solution]

@@ -36,6 +36,7 @@ class Run:
 class Gang:
     id: str
     strategy: Strategy
+    is_parked: bool = False  # no node was large enough, so Ray waits for another to join
     bundles: list[Task] = field(default_factory=list)
 
 

@@ -94,6 +94,8 @@ class SimRay:
             node.free = dict.fromkeys(node.free, 0)
         node.rank = self._random.random()
         self.scheduler.nodes[node.id] = node
+        for gang in self.scheduler.gangs:
+            gang.is_parked = False
         self.scheduler.offer(node)
         self._stir()
         return node

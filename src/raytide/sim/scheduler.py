@@ -1,7 +1,7 @@
 """Places work as Ray does: knowing neither the plan nor the prices."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from random import Random
 
@@ -130,7 +130,7 @@ class Scheduler:
         return None
 
     def _place_gangs(self) -> None:
-        for gang in list(self.gangs):
+        for gang in [gang for gang in self.gangs if not gang.is_parked]:
             missing = [bundle for bundle in gang.bundles if not bundle.node and not bundle.done]
             missing.sort(key=lambda bundle: bundle.shape.resources, reverse=True)
             pack = gang.strategy is Strategy.STRICT_PACK
@@ -141,6 +141,17 @@ class Scheduler:
                 self.gangs.remove(gang)
                 for bundle in missing:
                     self._start(bundle)
+            else:
+                gang.is_parked = not self._is_feasible(gang, missing)
+
+    def _is_feasible(self, gang: Gang, bundles: list[Task]) -> bool:
+        """By the nodes' totals, which a resize lowers."""
+        asks = [Counter(dict(bundle.shape.resources)) for bundle in bundles]
+        if gang.strategy is Strategy.STRICT_PACK:
+            asks = [sum(asks, Counter())]
+        needed = len(asks) if gang.strategy is Strategy.STRICT_SPREAD else 1
+        totals = [Counter(node.total) for node in self.nodes.values()]
+        return all(sum(ask <= total for total in totals) >= needed for ask in asks)
 
     def _reserve(self, gang: Gang, bundles: list[Task], home: Node | None) -> bool:
         for bundle in bundles:

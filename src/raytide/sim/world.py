@@ -7,6 +7,7 @@ from raytide.clock import Clock
 from raytide.control.controller import Controller
 from raytide.model.config import ClusterConfig
 from raytide.model.plan import Event
+from raytide.model.policy import Placement
 from raytide.model.snapshot import State
 from raytide.model.status import Status
 from raytide.model.tuning import Tuning
@@ -73,6 +74,7 @@ class World:
         self.config, self.tuning, self.random = config, tuning, Random(seed)
         self.timeline = Timeline(START)
         self.ray = SimRay(self.timeline, Random(seed), config.head)
+        self.ray.scheduler.packs = config.policy.placement is Placement.PACK
         self.cloud = SimCloud(self.timeline, self.ray, weather or Weather())
         self.tripwire: Callable[[str], None] = lambda point: None
         self.store = WatchedStore(self.timeline, lambda point: self.tripwire(point))

@@ -5,28 +5,25 @@ does one worker leave first.
 """
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from raytide.lifecycle.disruption.actions import Disruption
+from raytide.lifecycle.disruption.swaps import REPLACED
 from raytide.lifecycle.draft import BILLED_FAILURES, Draft
-from raytide.lifecycle.drift import disruptions_allowed
 from raytide.lifecycle.progress import Uses
 from raytide.lifecycle.replicas import Unit
 from raytide.lifecycle.scale_down import ScaleDown
-from raytide.lifecycle.scale_up import MIN_SAVING, open_claims
+from raytide.lifecycle.scale_up import MIN_SAVING
 from raytide.lifecycle.situation import Situation, serving
-from raytide.model.claims import JOINED, PENDING, Phase, hourly_price
+from raytide.model.claims import JOINED, hourly_price
 from raytide.model.demand import Purpose
-from raytide.model.ray import NodeStatus
-from raytide.model.reasons import SERVED, Reason, Why
+from raytide.model.reasons import Reason, Why
 from raytide.model.text import money, plural
 from raytide.planning.problem import Planner, Problem, Purchase, Solution
 
 LOOK_EVERY_S = 60.0
 RETRY_BLIND_AFTER_S = 6 * 3600.0
 STANDING_PURPOSES = (Purpose.FLOOR, Purpose.SPARE)
-AWAITING = Reason(Why.RIGHT_SIZING, "kept until a cheaper worker has taken its place")
-REPLACED = Reason(Why.RIGHT_SIZING, "cheaper workers take its place")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,41 +33,23 @@ class Swap:
     staying: Uses  # the workers that the cheaper plan would buy again
 
 
-def drop_failed_swaps(draft: Draft) -> None:
-    for claim in [claim for claim in draft.claims.values() if claim.successors]:
-        phases = {draft.claims[c].phase if c in draft.claims else None for c in claim.successors}
-        busy = draft.nodes[claim.id].status is NodeStatus.BUSY
-        barred = draft.halt or not draft.config.policy.max_disruption.value
-        if busy or barred or draft.was_refused(claim) or not phases <= {*PENDING, Phase.RUNNING}:
-            draft.update(claim, successors=())
+def right_size(
+    disruption: Disruption, present: Situation, solution: Solution, planner: Planner
+) -> None:
+    draft, idle = disruption.draft, _candidates(disruption.draft, disruption.down, disruption.uses)
+    if idle and draft.reached(draft.memory.right_size_at):
+        draft.remember(right_size_at=draft.now + LOOK_EVERY_S)
+        disruption.has_launched = RightSizing(disruption, present, solution, planner).start(idle)
 
 
-def finish_swaps(draft: Draft, down: ScaleDown, uses: Uses) -> Iterator[tuple[str, Reason]]:
-    """Drain the workers whose successors have joined. Yields those that have to stay for now."""
-    under_way = [claim for claim in draft.claims.values() if claim.successors]
-    old = [u for u in down.units if any(claim.successors for claim in u)] if under_way else []
-    allowed = disruptions_allowed(draft) if old else 0
-    for unit in old:
-        if any(claim.id in uses for claim in unit):  # demand has grown, so both are needed
-            for claim in unit:
-                draft.update(claim, successors=())
-            continue
-        successors = (draft.claims[c] for claim in unit for c in claim.successors)
-        ready = all(successor.phase is Phase.RUNNING for successor in successors)
-        if ready and allowed > 0 and down.remove(unit, REPLACED):
-            allowed -= len(unit)
-        else:
-            yield from ((claim.id, AWAITING) for claim in unit)
-
-
-def candidates(draft: Draft, down: ScaleDown, uses: Uses) -> list[Unit]:
+def _candidates(draft: Draft, down: ScaleDown, uses: Uses) -> list[Unit]:
     """The workers that would have left by now, but for a floor or spare capacity."""
     found = []
     for unit in down.units if uses else ():
         shares = [share for claim in unit for share in uses.get(claim.id, ())]
         if not shares or any(share.purpose not in STANDING_PURPOSES for share in shares):
             continue
-        timeout_s = draft.config.worker_types[unit[0].node_type].idle_timeout_s
+        timeout_s = down.idle_timeout_s(unit[0].node_type)
         if (idle_s := down.idle_s(unit)) >= max(timeout_s, draft.tuning.settle_s):
             found.append(unit)
         elif idle_s >= 0:
@@ -80,27 +59,27 @@ def candidates(draft: Draft, down: ScaleDown, uses: Uses) -> list[Unit]:
 
 class RightSizing:
     def __init__(
-        self, draft: Draft, present: Situation, solution: Solution, uses: Uses, planner: Planner
+        self, disruption: Disruption, present: Situation, solution: Solution, planner: Planner
     ) -> None:
-        self._draft, self._present, self._uses, self._planner = draft, present, uses, planner
-        self._unmet = _unmet(solution)
+        self._disruption, self._draft, self._uses = disruption, disruption.draft, disruption.uses
+        self._present, self._planner, self._unmet = present, planner, solution.unmet
 
-    def start(self, units: list[Unit], down: ScaleDown) -> bool:
+    def start(self, units: list[Unit]) -> bool:
         """Returns whether a swap has begun."""
-        draft = self._draft
+        draft, disruption = self._draft, self._disruption
         under_way = any(claim.successors for claim in draft.within(JOINED))
-        if under_way or (allowed := disruptions_allowed(draft)) <= 0:
+        if under_way or disruption.allowed <= 0:
             return False
         dearest = max(units, key=hourly_price)
         for choice in [units, [dearest]] if len(units) > 1 else [units]:
             swap = self._cheaper(choice)
             if swap is None:
                 continue
-            if swap.new and self._has_room(swap.new):
+            if swap.new and disruption.has_room_for(swap.new):
                 self._launch_first(swap)
             elif not swap.new or self._is_one_for_one(swap):
-                for unit in swap.old[:allowed]:
-                    down.remove(unit, REPLACED)
+                for unit in swap.old:
+                    disruption.remove(unit, REPLACED)
             else:
                 continue
             for claim_id, shares in swap.staying.items():
@@ -112,7 +91,7 @@ class RightSizing:
         solution = self._planner(problem := self._without(units))
         coming = (u for u in solution.uses if not problem.supply[u.supply].arrived)
         too_early = any(s.purpose in STANDING_PURPOSES for use in coming for s in use.shares)
-        if too_early or solution.fallback or _unmet(solution) - self._unmet:
+        if too_early or solution.fallback or solution.unmet - self._unmet:
             return None
         wanted = [(p.node_type, p.shares) for p in solution.purchases for _ in range(p.count)]
         old, staying = [], {}
@@ -154,12 +133,6 @@ class RightSizing:
             price_room=problem.price_room + hourly_price(gone.values()),
         )
 
-    def _has_room(self, new: tuple[Purchase, ...]) -> bool:
-        problem = self._present.problem
-        return sum(p.count for p in new) <= problem.room and (
-            self._price_of(new) <= problem.price_room
-        )
-
     def _is_one_for_one(self, swap: Swap) -> bool:
         """Whether leaving first is sure to end well: the planner will then buy just this."""
         name = swap.new[0].node_type
@@ -174,18 +147,8 @@ class RightSizing:
         whom = old[0].id if len(old) == 1 else plural(len(old), "idle worker")
         saving = money(hourly_price(old) - self._price_of(swap.new))
         reason = Reason(Why.RIGHT_SIZING, f"in place of {whom}, to save {saving}/h")
-        successors = open_claims(self._draft, swap.new, reason)
-        for claim in old:
-            self._draft.update(claim, successors=successors)
+        self._disruption.launch_first(old, swap.new, reason)
 
     def _price_of(self, new: tuple[Purchase, ...]) -> float:
         types = self._draft.config.worker_types
         return sum(types[p.node_type].price_per_hour * p.count for p in new)
-
-
-def _unmet(solution: Solution) -> Counter[object]:
-    unmet = Counter[object]()
-    for waiting in solution.waiting:
-        if waiting.reason.code not in SERVED:
-            unmet[waiting.purpose, waiting.group, waiting.demand.shape] += waiting.demand.count
-    return unmet

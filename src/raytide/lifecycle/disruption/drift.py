@@ -1,13 +1,13 @@
 """Replaces the workers of an edited type: idle ones, a few at a time, once the edit has worked."""
 
-import math
 from dataclasses import replace
 
+from raytide.lifecycle.disruption.actions import Disruption
 from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.replicas import Unit
 from raytide.lifecycle.scale_down import ScaleDown
 from raytide.lifecycle.scale_up import open_claims
-from raytide.model.claims import ALIVE, JOINED, LEAVING, PENDING, Claim, Phase, Trial, hourly_price
+from raytide.model.claims import JOINED, LEAVING, PENDING, Claim, Trial, hourly_price
 from raytide.model.reasons import Reason, SharedLimit, Why
 from raytide.model.text import plural
 from raytide.planning.problem import Problem, Purchase
@@ -15,23 +15,6 @@ from raytide.planning.problem import Problem, Purchase
 DRIFT = Reason(Why.DRIFT, "its type was edited")
 TRIAL = Reason(Why.DRIFT, "to see that the edited type starts, before its old workers go")
 FIRST_RETRY_S, LAST_RETRY_S = 60.0, 6 * 3600.0  # a trial that hangs is billed
-# What a replacement is launched for: it takes the place of a node that was idle, yet kept.
-STANDING = (Why.MINIMUM, Why.FLOOR, Why.SPARE)
-REPLACED = (Why.DRIFT, Why.RIGHT_SIZING)
-
-
-def disruptions_allowed(draft: Draft) -> int:
-    """A worker is out of service from its drain until its replacement has joined.
-
-    Ask only when the plan buys nothing, or a replacement may not have its claim yet.
-    """
-    limit, alive = draft.config.policy.max_disruption, draft.within(ALIVE)
-    most = 0 if draft.halt else max(math.floor(limit.of(len(alive))), limit.value > 0)
-    return most - sum(
-        claim.reason.code in (STANDING if claim.phase in PENDING else REPLACED)
-        for claim in alive
-        if claim.phase is not Phase.RUNNING
-    )
 
 
 class Drift:
@@ -57,19 +40,23 @@ class Drift:
         pending = self._draft.within(PENDING) if self._types else ()
         return {c.id: TRIAL for c in pending if c.reason == TRIAL and c.node_type in self._types}
 
-    def replace(self, down: ScaleDown, problem: Problem) -> None:
+    def replace(self, disruption: Disruption) -> None:
         """The next plan buys whatever is missed."""
-        draft = self._draft
-        allowed = disruptions_allowed(draft) if self._types else 0
-        for unit in down.least_missed_first(down.units) if allowed > 0 else ():
+        draft, down = self._draft, disruption.down
+        for unit in down.least_missed_first(down.units) if self._types else ():
             name = unit[0].node_type
-            if allowed <= 0 or not draft.has_drifted(unit[0]) or not down.has_settled(unit):
+            if (
+                disruption.allowed <= 0
+                or not draft.has_drifted(unit[0])
+                or not down.has_settled(unit)
+            ):
                 continue
             if not draft.trials[name].passed:
-                if self._try_out(unit, down, problem):
+                if self._try_out(unit, down, disruption.problem):
+                    disruption.has_launched = True
                     return
-            elif name not in draft.backoffs and down.remove(unit, DRIFT):
-                allowed -= len(unit)
+            elif name not in draft.backoffs:
+                disruption.remove(unit, DRIFT)
 
     def _try_out(self, unit: Unit, down: ScaleDown, problem: Problem) -> bool:
         """If the edit broke the type, the old workers are all that there is."""

@@ -1,0 +1,1 @@
+"""Voluntary removals of healthy workers. `pipeline.py` runs each method under one budget."""

@@ -1,0 +1,146 @@
+"""What a method may do to a worker, and the budget that all methods share.
+
+There are three ways out. An idle worker is drained. A busy one is *closed*: it takes no new work,
+and can be reopened in a moment. Where closing is not enough, it is *evacuated* with a drain that
+has no deadline. That cannot be undone, but it also holds under a backlog and moves Serve replicas.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+
+from raytide.lifecycle.draft import Draft
+from raytide.lifecycle.progress import Uses
+from raytide.lifecycle.replicas import Unit
+from raytide.lifecycle.scale_down import ScaleDown
+from raytide.lifecycle.scale_up import open_claims
+from raytide.model.claims import ALIVE, PENDING, Claim, Phase
+from raytide.model.consolidation import Closure, Pause
+from raytide.model.holders import Holder, may_evacuate
+from raytide.model.plan import EventKind
+from raytide.model.ray import RayState
+from raytide.model.reasons import Reason, Why
+from raytide.planning.problem import Problem, Purchase
+
+# What a replacement is launched for: it takes the place of a node that was idle, yet kept.
+STANDING = (Why.MINIMUM, Why.FLOOR, Why.SPARE)
+VOLUNTARY = (Why.DRIFT, Why.RIGHT_SIZING, Why.CONSOLIDATION)
+FIRST_PAUSE_S, LAST_PAUSE_S = 60.0, 3600.0
+
+
+def disruptions_allowed(draft: Draft) -> int:
+    """A worker is out of service from its drain until it is gone and its replacement has joined.
+
+    A closed worker is not, since it is reopened as soon as work needs it. Ask only when the plan
+    buys nothing, or a replacement may not have its claim yet.
+    """
+    limit, alive = draft.config.policy.max_disruption, draft.within(ALIVE)
+    most = 0 if draft.halt else max(math.floor(limit.of(len(alive))), limit.value > 0)
+    return most - sum(map(_is_out_of_service, alive))
+
+
+def _is_out_of_service(claim: Claim) -> bool:
+    if claim.phase is Phase.RUNNING:
+        return claim.evacuation is not None
+    if claim.released and claim.reason.code is Why.CONSOLIDATION:  # nothing has to take its place
+        return False
+    return claim.reason.code in (STANDING if claim.phase in PENDING else VOLUNTARY)
+
+
+def pause(draft: Draft, claim_id: str, first_s: float = FIRST_PAUSE_S) -> None:
+    """Leave the worker alone for longer each time, so that nothing flaps."""
+    memory = draft.memory.consolidation
+    tries = memory.pauses[claim_id].tries + 1 if claim_id in memory.pauses else 1
+    until = draft.now + max(first_s, min(first_s * 2 ** min(tries - 1, 10), LAST_PAUSE_S))
+    remember(draft, pauses={**memory.pauses, claim_id: Pause(until, tries)})
+
+
+def remember(draft: Draft, **changes: object) -> None:
+    draft.remember(consolidation=replace(draft.memory.consolidation, **changes))  # type: ignore[arg-type]
+
+
+def reopen(draft: Draft, claim_id: str, why: str) -> None:
+    closures = dict(draft.memory.consolidation.closures)
+    closure = closures.pop(claim_id)
+    remember(draft, closures=closures)
+    # A launch was paid for in vain if the worker had successors, so that is tried more rarely.
+    pause(draft, claim_id, FIRST_PAUSE_S * (15 if closure.successors else 1))
+    draft.tell(EventKind.KEEP, draft.claims[claim_id], f"reopened: {why}")
+
+
+class Disruption:
+    """One pass's voluntary removals."""
+
+    def __init__(
+        self, draft: Draft, ray: RayState, down: ScaleDown, problem: Problem, uses: Uses
+    ) -> None:
+        self.draft, self.ray, self.down, self.problem, self.uses = draft, ray, down, problem, uses
+        self.has_launched = False  # so `problem` no longer says how much room is left
+
+    @cached_property
+    def allowed(self) -> int:
+        return disruptions_allowed(self.draft)
+
+    def holders(self, claim: Claim) -> tuple[Holder, ...] | None:
+        return None if self.ray.holders is None else self.ray.holders.get(claim.node_id)
+
+    def is_paused(self, claim: Claim) -> bool:
+        pause = self.draft.memory.consolidation.pauses.get(claim.id)
+        return pause is not None and not self.draft.reached(pause.until)
+
+    def is_at_minimum(self, claim: Claim) -> bool:
+        """Closed workers count as gone."""
+        draft = self.draft
+        if not draft.config.worker_types[claim.node_type].min_workers:
+            return False
+        closed = (draft.claims[c] for c in draft.memory.consolidation.closures)
+        leaving = sum(
+            c.node_type == claim.node_type and c.phase is Phase.RUNNING and not c.evacuation
+            for c in closed
+        )
+        return self.down.at_minimum([claim], also_leaving=leaving)
+
+    def remove(self, unit: Unit, reason: Reason) -> bool:
+        """Drain it now, if it is idle and the budget allows."""
+        if removed := self.allowed > 0 and self.down.remove(unit, reason):
+            self.allowed -= len(unit)
+        return removed
+
+    def close(
+        self, claim: Claim, reason: Reason, successors: tuple[str, ...] = (), yields_to: str = ""
+    ) -> None:
+        draft = self.draft
+        closure = Closure(reason, draft.now, successors, yields_to)
+        remember(draft, closures={**draft.memory.consolidation.closures, claim.id: closure})
+        draft.tell(EventKind.DRAIN, claim, f"closed to new work: {reason.text}")
+
+    def can_evacuate(self, claim: Claim) -> bool:
+        holders, node = self.holders(claim), self.draft.nodes[claim.id]
+        moves_replicas = self.draft.config.policy.consolidate
+        return holders is not None and not node.groups and may_evacuate(holders, moves_replicas)
+
+    def evacuate(self, claim: Claim, reason: Reason) -> bool:
+        if evacuates := self.allowed > 0 and self.can_evacuate(claim):
+            self.allowed -= 1
+            begin_evacuation(self.draft, claim, reason)
+            self.down.let_go([claim], reason)
+        return evacuates
+
+    def has_room_for(self, new: Iterable[Purchase]) -> bool:
+        types, new = self.draft.config.worker_types, list(new)
+        price = sum(types[p.node_type].price_per_hour * p.count for p in new)
+        return sum(p.count for p in new) <= self.problem.room and price <= self.problem.price_room
+
+    def launch_first(self, old: list[Claim], new: tuple[Purchase, ...], reason: Reason) -> None:
+        """The old workers go on as they are until the new ones have joined."""
+        successors, self.has_launched = open_claims(self.draft, new, reason), True
+        for claim in old:
+            self.draft.update(claim, successors=successors)
+
+
+def begin_evacuation(draft: Draft, claim: Claim, reason: Reason) -> None:
+    draft.update(claim, evacuation=reason, retry_at=0.0, successors=())
+    draft.tell(
+        EventKind.DRAIN, claim, f"it gets no more work, and leaves when empty: {reason.text}"
+    )

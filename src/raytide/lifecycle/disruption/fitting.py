@@ -1,0 +1,145 @@
+"""Whether a worker's work would fit elsewhere, and what it would cost there.
+
+Ray reports what a node has given out, but not to how many tasks. So the work is taken to come in
+equal pieces that are as large as it allows, up to the size of what the worker was launched for.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+from raytide.lifecycle.draft import Draft
+from raytide.lifecycle.sizes import SAME_MEMORY_ABOVE
+from raytide.model.claims import Claim
+from raytide.model.config import NodeType
+from raytide.model.demand import Constraint, Demand, Shape, selects
+from raytide.model.holders import Holder, HolderKind
+from raytide.model.policy import GpuNodes
+from raytide.model.resources import (
+    BYTE_RESOURCES,
+    CPU,
+    GPU,
+    UNIT,
+    Amounts,
+    is_accelerated,
+    portable,
+)
+
+MAX_PIECES = 64
+
+
+PriceList = tuple[tuple[float, Amounts], ...]  # the types' prices and sizes, cheapest first
+
+
+@dataclass(slots=True)
+class Room:
+    """What is free on a node that stays open."""
+
+    claim_id: str  # empty for the head, and for nodes that are not ours
+    free: dict[str, int]
+    labels: Mapping[str, str]
+
+    def copies(self, shape: Shape) -> int:
+        if not any(selects(selector, self.labels) for selector in shape.selectors):
+            return 0
+        return max(0, min(self.free.get(name, 0) // amount for name, amount in shape.resources))
+
+    def take(self, shape: Shape, count: int) -> None:
+        for name, amount in shape.resources:
+            self.free[name] = self.free.get(name, 0) - amount * count
+
+
+def work_on(draft: Draft, claim: Claim, holders: Iterable[Holder] | None) -> list[Demand]:
+    """The requests that the worker's use is taken to be made of, largest first."""
+    rest, work = dict(portable(draft.nodes[claim.id].used)), []
+    for holder in holders or ():
+        if holder.kind is HolderKind.SERVE_REPLICA and holder.shape and holder.shape.resources:
+            work.append(Demand(holder.shape, holder.count))
+            for name, amount in holder.shape.resources:
+                rest[name] = rest.get(name, 0) - amount * holder.count
+    if used := tuple(pair for pair in rest.items() if pair[1] > 0):
+        work.append(_in_pieces(used, claim))
+    return sorted(work, key=lambda demand: demand.shape.resources, reverse=True)
+
+
+def _in_pieces(used: Amounts, claim: Claim) -> Demand:
+    shapes, have = [share.demand.shape for share in claim.shares], dict(used)
+    copies = (
+        min((have.get(name, 0) // amount for name, amount in shape.resources), default=0)
+        for shape in shapes
+    )
+    count = max(1, min(max(copies, default=1), MAX_PIECES, have.get(CPU, UNIT) // UNIT))
+    if have.get(GPU, 0) > UNIT:
+        count = min(count, have[GPU] // UNIT)
+    # What it was launched for may still be there, and select labels that other nodes lack.
+    selector = tuple(sorted({c for shape in shapes for c in _needed_labels(shape)}))
+    piece = tuple((name, -(-amount // count)) for name, amount in used)
+    return Demand(Shape(piece, (selector,)), count)
+
+
+def _needed_labels(shape: Shape) -> tuple[Constraint, ...]:
+    return shape.selectors[-1]
+
+
+def place(work: list[Demand], rooms: list[Room]) -> list[tuple[Room, Shape, int]] | None:
+    """Take room for all of the work and say where, or take none."""
+    taken = []
+    for demand in work:
+        left = demand.count
+        for room in rooms:
+            if count := min(left, room.copies(demand.shape)):
+                room.take(demand.shape, count)
+                taken.append((room, demand.shape, count))
+                if not (left := left - count):
+                    break
+        if left:
+            for room, shape, count in taken:
+                room.take(shape, -count)
+            return None
+    return taken
+
+
+def cheapest_price(used: Amounts, sizes: PriceList) -> float | None:
+    """The price of the cheapest worker that holds this much."""
+    for price, size in sizes:
+        has = _as_dict(size)
+        if all(has.get(name, 0) >= amount for name, amount in used):
+            return price
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _as_dict(size: Amounts) -> dict[str, int]:
+    return dict(size)
+
+
+def price_list(types: Iterable[NodeType]) -> PriceList:
+    return tuple(sorted((t.price_per_hour, t.amounts) for t in types if t.max_workers))
+
+
+def worth(used: Amounts, sizes: PriceList) -> float:
+    """What this much use would cost an hour, if one could buy any fraction of a worker."""
+    shares = (
+        price * max((amount / has[name] for name, amount in used), default=0.0)
+        for price, size in sizes
+        if (has := _as_dict(size)) and all(name in has for name, _ in used)
+    )
+    return min(shares, default=0.0)
+
+
+def is_as_large(size: Amounts, other: Amounts) -> bool:
+    has = _as_dict(size)
+    # The memory that Ray finds differs a little between machines of one kind.
+    return all(
+        has.get(name, 0) >= amount * (SAME_MEMORY_ABOVE if name in BYTE_RESOURCES else 1)
+        for name, amount in portable(other)
+    )
+
+
+def suits(draft: Draft, node_type: NodeType, work: list[Demand]) -> bool:
+    """Whether the policy would launch this type for that work by choice."""
+    return (
+        not is_accelerated(node_type.amounts)
+        or draft.config.policy.gpu_nodes_for_cpu_work is GpuNodes.ALLOW
+        or any(is_accelerated(demand.shape.resources) for demand in work)
+    )

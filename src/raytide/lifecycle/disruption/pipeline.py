@@ -1,0 +1,74 @@
+"""One pipeline for all voluntary removals: each method in turn, under `max_disruption`."""
+
+from collections.abc import Callable
+
+from raytide.lifecycle.disruption import right_sizing
+from raytide.lifecycle.disruption.actions import Disruption, remember
+from raytide.lifecycle.disruption.cheaper import replace_with_cheaper
+from raytide.lifecycle.disruption.closing import finish_closures
+from raytide.lifecycle.disruption.drift import Drift
+from raytide.lifecycle.disruption.groups import retry_parked_groups
+from raytide.lifecycle.disruption.stand_ins import release_stand_ins
+from raytide.lifecycle.disruption.swaps import finish_swaps
+from raytide.lifecycle.disruption.underuse import close_underused
+from raytide.lifecycle.draft import Draft
+from raytide.lifecycle.situation import Situation
+from raytide.model.reasons import Reason
+from raytide.planning.problem import Planner, Solution
+
+LOOK_EVERY_S = 10.0
+
+
+def disrupt(
+    disruption: Disruption, drift: Drift, present: Situation, solution: Solution, planner: Planner
+) -> dict[str, Reason]:
+    """Returns the workers that have to stay for a removal that is under way."""
+    draft = disruption.draft
+    needed = drift.on_trial | dict(finish_swaps(disruption))
+    if not solution.purchases:
+        needed |= retry_parked_groups(disruption, solution.waiting)
+    finish_closures(disruption)
+    methods: list[Callable[[], None]] = [
+        lambda: right_sizing.right_size(disruption, present, solution, planner),
+        lambda: drift.replace(disruption),
+        lambda: release_stand_ins(disruption, needed.keys() | disruption.uses.keys()),
+        lambda: _consolidate(disruption),
+    ]
+    for method in methods:
+        # What is missing comes first, and a launch changes the room that is left.
+        if not solution.purchases and not disruption.has_launched:
+            method()
+    successors = (c for claim in draft.claims.values() for c in claim.successors)
+    return {c: draft.claims[c].reason for c in successors if not draft.claims[c].shares} | needed
+
+
+def _consolidate(disruption: Disruption) -> None:
+    """A look at every worker is dear on a large cluster, so it waits for some change."""
+    draft = disruption.draft
+    look_at = draft.memory.consolidation.look_at
+    if look_at is None or not draft.reached(look_at):
+        return
+    if not draft.config.policy.max_disruption.value:
+        return
+    # The deadlines that a look comes upon are when the next one is due.
+    due_at, draft.due_at = draft.due_at, float("inf")
+    remember(draft, look_at=None)
+    close_underused(disruption)
+    if not draft.halt:
+        replace_with_cheaper(disruption)
+    if draft.due_at < float("inf") or draft.memory.consolidation.look_at is not None:
+        soonest = draft.memory.consolidation.look_at or draft.due_at
+        remember(draft, look_at=max(soonest, draft.now + 1))
+    draft.due_at = min(draft.due_at, due_at)
+
+
+def note_changes(draft: Draft) -> None:
+    memory, before = draft.memory, draft.snapshot.memory
+    is_changed = (
+        memory.free != before.free or memory.waiting_count != before.waiting_count or draft.moves
+    )
+    if is_changed or draft.config.policy != memory.consolidation.policy:
+        soon = draft.now + LOOK_EVERY_S
+        if memory.consolidation.look_at is None or memory.consolidation.look_at > soon:
+            remember(draft, look_at=soon)
+        remember(draft, policy=draft.config.policy)

@@ -1,0 +1,75 @@
+"""Whether closed workers should wait out their idle timeout after all.
+
+A closed worker leaves as soon as it is empty, on the bet that no work would have come for it
+within its idle timeout. Where that bet keeps failing, as between batches that follow each other
+closely, it only makes work wait for new workers.
+"""
+
+from dataclasses import replace
+
+from raytide.lifecycle.disruption.actions import remember
+from raytide.lifecycle.draft import Draft
+from raytide.model.claims import Claim
+from raytide.model.consolidation import Emptied
+from raytide.model.demand import Purpose
+
+MAX_MISSED_SHARE = 0.3
+HALF_LIFE_S = 3 * 3600.0
+MAX_EMPTIED = 2000
+
+
+def leaves_at_once(draft: Draft) -> bool:
+    regret = draft.memory.consolidation.regret
+    return regret.missed <= MAX_MISSED_SHARE * (regret.missed + regret.not_missed + 1)
+
+
+def note_emptied(draft: Draft, claim: Claim, timeout_s: float) -> None:
+    regret = draft.memory.consolidation.regret
+    emptied = (*regret.emptied, Emptied(claim.id, claim.node_type, draft.now + timeout_s))
+    remember(draft, regret=replace(regret, emptied=emptied[-MAX_EMPTIED:]))
+
+
+def settle_bets(draft: Draft, launches: list[Claim]) -> None:
+    """An emptied worker was missed if it has been reopened, or a launch does what it could have."""
+    memory = draft.memory.consolidation
+    if not (regret := memory.regret).emptied:
+        return
+    recent = [
+        one for one in regret.emptied if one.until > draft.now and one.node_type in draft.types
+    ]
+    not_missed = len(regret.emptied) - len(recent)
+    reopened = draft.snapshot.memory.consolidation.closures.keys() - memory.closures.keys()
+    still = [
+        one for one in recent if one.claim_id not in reopened or one.claim_id not in draft.nodes
+    ]
+    for claim in launches:
+        shapes = [
+            s.demand.shape for s in claim.shares if s.purpose in (Purpose.WORK, Purpose.GROUP)
+        ]
+        useful = {
+            name
+            for name in {one.node_type for one in still}
+            if any(map(draft.types[name].fits, shapes))
+        }
+        # One large launch may stand for several small workers.
+        price = claim.price_per_hour
+        for one in [
+            one
+            for one in reversed(still)
+            if one.node_type in useful and one.claim_id not in draft.nodes
+        ]:
+            still.remove(one)
+            if (price := price - draft.types[one.node_type].price_per_hour) <= 0:
+                break
+    if len(still) < len(regret.emptied):
+        decay = 0.5 ** (max(0.0, draft.now - regret.counted_at) / HALF_LIFE_S)
+        remember(
+            draft,
+            regret=replace(
+                regret,
+                emptied=tuple(still),
+                missed=regret.missed * decay + len(recent) - len(still),
+                not_missed=regret.not_missed * decay + not_missed,
+                counted_at=draft.now,
+            ),
+        )

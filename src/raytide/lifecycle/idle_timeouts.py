@@ -1,0 +1,149 @@
+"""Learns each type's idle timeout, for `idle_timeout_minutes: auto`.
+
+To keep an idle worker costs its price. To let it go costs a boot, and makes work wait, but only
+if demand comes back. The timeout is the one that would have cost least on the past idle spells.
+"""
+
+from bisect import bisect_left
+from dataclasses import replace
+from functools import lru_cache
+
+from raytide.lifecycle.draft import Draft
+from raytide.model.claims import Claim, Phase
+from raytide.model.demand import Purpose
+from raytide.model.observed import IdleSpells
+from raytide.model.ray import NodeStatus
+from raytide.model.reasons import Why
+from raytide.model.text import duration, money
+
+# The timeouts to choose from. Spells are counted between these, and a last count has the rest.
+TIMEOUTS_S = (15.0, 30.0, 60.0, 120.0, 180.0, 300.0, 450.0, 600.0, 900.0, 1200.0, 1800.0)
+# What is assumed before anything is known: spells of any length, and some that never end.
+PRIOR = (*[0.25] * len(TIMEOUTS_S), 1.5)
+OTHER_TYPES_WEIGHT = 4.0  # all the other types' spells together count as this many
+HALF_LIFE_S = 24 * 3600.0
+SHORTEST_SPELL_S = 5.0  # a shorter one is only the gap between two tasks
+MAX_DEPARTURES = 50
+UNKNOWN_BOOT_S = 90.0
+# What it is taken to cost that work waits for a worker: the worker's own price, and this an hour.
+WAITING_PER_HOUR = 0.5
+WAITING_TIMES_PRICE = 1.0
+MAX_WAIT_FACTOR = 8.0
+
+
+def follow_idle_spells(draft: Draft) -> None:
+    """Note when idle workers get work again, and which of them leave."""
+    types, before = draft.config.worker_types, draft.memory.idle_since
+    if not any(node_type.auto_idle_timeout for node_type in types.values()):
+        return
+    idle_since = {}
+    for claim_id, node in draft.nodes.items():
+        claim = draft.claims[claim_id]
+        if node.status is NodeStatus.IDLE:
+            began = max(draft.now - draft.idle_s(node), claim.joined_at)
+            closure = draft.memory.consolidation.closures.get(claim_id)
+            known = before.get(claim_id, began)
+            # Work too short to be seen restarts Ray's idle clock, and so does a resize.
+            was_used = began - known > SHORTEST_SPELL_S and not closure and not node.cordoned
+            if was_used:
+                _count(draft, claim.node_type, began - known)
+            idle_since[claim_id] = began if was_used else known
+        elif claim_id in before and node.status is NodeStatus.BUSY:
+            _count(draft, claim.node_type, draft.now - before[claim_id])
+    for was, claim in draft.moves:
+        has_left = was.phase is Phase.DRAINING and claim.phase is Phase.TERMINATING
+        if has_left and claim.reason.code is Why.IDLE and claim.node_type in types:
+            spells = draft.observed_of(claim.node_type).idle_spells
+            departures = (*spells.departures, before.get(claim.id, was.since))
+            for _ in departures[:-MAX_DEPARTURES]:
+                _count(draft, claim.node_type, float("inf"))
+            _update(draft, claim.node_type, departures=departures[-MAX_DEPARTURES:])
+    for name, seen in list(draft.observed.items()):
+        recent = tuple(at for at in seen.idle_spells.departures if draft.now - at < TIMEOUTS_S[-1])
+        if over := len(seen.idle_spells.departures) - len(recent):
+            _count(draft, name, float("inf"), over)
+            _update(draft, name, departures=recent)
+    draft.remember(idle_since=idle_since)
+
+
+def note_returns(draft: Draft, launches: list[Claim]) -> None:
+    """A launch ends the spell of a worker that has left, if that one could have done the work."""
+    for claim in launches:
+        shapes = [
+            s.demand.shape for s in claim.shares if s.purpose in (Purpose.WORK, Purpose.GROUP)
+        ]
+        names = [
+            name
+            for name, seen in draft.observed.items()
+            if seen.idle_spells.departures and any(map(draft.types[name].fits, shapes))
+        ]
+        if names:
+            name = max(names, key=lambda n: (n == claim.node_type, -draft.types[n].price_per_hour))
+            *others, latest = sorted(draft.observed[name].idle_spells.departures)
+            _update(draft, name, departures=tuple(others))
+            _count(draft, name, draft.now - latest)
+
+
+def _count(draft: Draft, name: str, spell_s: float, times: int = 1) -> None:
+    if spell_s < SHORTEST_SPELL_S or name not in draft.config.worker_types:
+        return
+    spells = draft.observed_of(name).idle_spells
+    decay = 0.5 ** (max(0.0, draft.now - spells.counted_at) / HALF_LIFE_S)
+    counts = [round(count * decay, 4) for count in spells.counts or [0.0] * len(PRIOR)]
+    counts[bisect_left(TIMEOUTS_S, spell_s)] += times
+    _update(draft, name, counts=tuple(counts), counted_at=draft.now)
+
+
+def _update(draft: Draft, name: str, **changes: object) -> None:
+    spells: IdleSpells = replace(draft.observed_of(name).idle_spells, **changes)  # type: ignore[arg-type]
+    draft.observe(name, idle_spells=spells)
+
+
+def learned_timeouts(draft: Draft) -> dict[str, tuple[float, str]]:
+    """By type that learns its timeout: the timeout, and the grounds for it."""
+    automatic = [t for t in draft.config.worker_types.values() if t.auto_idle_timeout]
+    counts = [
+        seen.idle_spells.counts for seen in draft.observed.values() if seen.idle_spells.counts
+    ]
+    pooled = tuple(map(sum, zip(*counts, strict=True))) if automatic else ()
+    present = draft.observed.keys()
+    return {
+        t.name: _timeout(t.price_per_hour, seen.boot_s, seen.idle_spells.counts, pooled)
+        for t in automatic
+        if t.name in present
+        for seen in [draft.observed[t.name]]
+    }
+
+
+@lru_cache(maxsize=1024)
+def _timeout(
+    price: float, boot_s: float, own: tuple[float, ...], pooled: tuple[float, ...]
+) -> tuple[float, str]:
+    boot_s, none = boot_s or UNKNOWN_BOOT_S, (0.0,) * len(PRIOR)
+    borrowed = min(1.0, OTHER_TYPES_WEIGHT / sum(pooled)) if sum(pooled) else 0.0
+    counts = [
+        a + b + c * borrowed for a, b, c in zip(PRIOR, own or none, pooled or none, strict=True)
+    ]
+    # In seconds of the worker's own price.
+    waiting = min(WAITING_TIMES_PRICE + WAITING_PER_HOUR / max(price, 1e-6), MAX_WAIT_FACTOR)
+    restart_s = boot_s * (1 + waiting)
+
+    def cost_s(index: int) -> float:
+        starts = (0.0, *TIMEOUTS_S)
+        ended = sum(counts[i] * (starts[i] + TIMEOUTS_S[i]) / 2 for i in range(index + 1))
+        return (
+            ended
+            + sum(counts[index + 1 :]) * TIMEOUTS_S[index]
+            + sum(counts[index + 1 : -1]) * restart_s
+        )
+
+    best = min(range(len(TIMEOUTS_S)), key=cost_s)
+    grounds = f"it costs {money(price)}/h and boots in {duration(boot_s)}"
+    if (spells := sum(own)) >= 1:
+        share = sum(own[: best + 1]) / spells
+        grounds += (
+            f", and work came back within that time in {share:.0%} of {spells:.0f} idle spells"
+        )
+    else:
+        grounds += ", and none of its idle spells has ended yet"
+    return TIMEOUTS_S[best], grounds
