@@ -2,13 +2,23 @@
 
     scripts/isolated .venv/bin/python benchmarks/over_time.py [--types CASE.json] [--pods PODS.csv]
 
-Without files, the node types and the pods are made up.
+Without files, the node types and the pods are made up. Each contender is compared with `ray`,
+which is Ray v2 with its default placement and a 5-minute idle timeout, on the same seeds.
 """
 
 import argparse
+import json
+import logging
+import multiprocessing
+import os
 import statistics
-from dataclasses import replace
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 from random import Random
+from unittest import mock
+
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import traces
 
@@ -17,65 +27,138 @@ from raytide.sim.measure import measure
 from raytide.sim.replay import Replay, play_all, replay_of
 
 OUT_S, EVERY_S = 2 * traces.HOUR, 8 * traces.HOUR
-NAMES = {"a": "A week of pods", "b": "The week, with spot", "c": "Bursts", "d": "Steady"}
+TRACES = {
+    "a": ("A week of pods", lambda pods, _: traces.busiest_week(pods)),
+    "b": ("The week, with spot", lambda pods, _: traces.busiest_week(pods)),
+    "c": ("Bursts", traces.bursts),
+    "d": ("Steady", traces.steady),
+    "e": ("Tide", traces.tide),
+    "f": ("Sweeps", traces.sweeps),
+    "g": ("Irregular bursts", traces.irregular),
+    "h": ("Services", traces.services),
+}
+# Raytide's contenders: what the cluster file says, and the levers that are taken away.
+OURS = {
+    "raytide": ({}, ()),
+    "auto": ({"idle_timeout_minutes": "auto"}, ()),
+    "consolidate": ({"policy": {"consolidate": True}}, ()),
+    "no-levers": ({}, ("packing", "batching", "consolidation")),
+    "only-packing": ({}, ("batching", "consolidation")),
+    "only-batching": ({}, ("packing", "consolidation")),
+    "only-consolidation": ({}, ("packing", "batching")),
+    "only-auto": ({"idle_timeout_minutes": "auto"}, ("packing", "batching", "consolidation")),
+}
+# Ray's: its idle timeout in minutes, whether its head packs, and whether it paces its launches.
+RAYS = {
+    "ray": (5, False, True),
+    "ray-1m": (1, False, True),
+    "ray-2m": (2, False, True),
+    "ray-10m": (10, False, True),
+    "ray-packed": (5, True, True),
+    "ray-unpaced": (5, False, False),
+}
 
 
-def setting(letter, types, pods, seed):
-    config = traces.config_of(types, spot=letter == "b")
+def setting(letter, types, pods, seed, **settings):
+    config = traces.config_of(types, spot=letter == "b", **settings)
     # All spot types are out together. Four seeds put that at each part of the cycle in turn.
     shortage = Shortage(OUT_S, EVERY_S, first_at_s=seed * OUT_S % EVERY_S)
     spot = {name: shortage for name in config.worker_types if name.endswith("-spot")}
-    make = {"c": traces.bursts, "d": traces.steady}.get(letter)
-    trace = make(pods, Random(seed)) if make else traces.busiest_week(pods)
-    return config, trace, Conditions(shortages=spot)
+    return config, TRACES[letter][1](pods, Random(seed)), Conditions(shortages=spot)
 
 
-def play(contender, config, trace, conditions, seed):
+def our_replay(contender, scene, seed, patches):
+    settings, without = OURS[contender]
+    policy = dict(settings.get("policy", {}))
+    if "packing" in without:
+        policy["placement"] = "spread"
+    if "consolidation" in without:
+        policy["max_disruption"] = 0
+    if "batching" in without:  # no file can turn this off
+        for step, result in (("is_collecting", False), ("replan", None)):
+            patches.enter_context(
+                mock.patch(f"raytide.lifecycle.buying.{step}", lambda *_, r=result: r)
+            )
+    return replay_of(*scene(**{**settings, "policy": policy}), seed)
+
+
+def rays_replay(contender, scene, seed):
+    from ray_autoscaler import RayWorld
+
+    minutes, packs, paced = RAYS[contender]
+    config, trace, conditions = scene(idle_timeout_minutes=minutes)
+    world = RayWorld(config, seed, paced, packs)
+    conditions.impose(world, seed)
+    return Replay(world, trace)
+
+
+def play(types, pods, results, run):
     """Each plays until it has no workers. The head is free, so the windows need not be equal."""
-    if contender == "raytide":
-        replay = replay_of(config, trace, conditions, seed)
-    else:
-        from ray_autoscaler import RayWorld
-
-        world = RayWorld(config, seed, paced=contender == "ray")
-        conditions.impose(world, seed)
-        replay = Replay(world, trace)
-    play_all([replay])
-    assert replay.world.run_until(lambda: not replay.world.cloud.machines, traces.DAY)
+    letter, contender, seed = run
+    kept = results and results / f"{letter}-{contender}-{seed}.json"
+    if kept and kept.exists():
+        return json.loads(kept.read_text())
+    logging.disable(logging.WARNING)
+    scene = partial(setting, letter, types, pods, seed)
+    with ExitStack() as patches:
+        if contender in RAYS:
+            replay = rays_replay(contender, scene, seed)
+        else:
+            replay = our_replay(contender, scene, seed, patches)
+        play_all([replay])
+        assert replay.world.run_until(lambda: not replay.world.cloud.machines, traces.DAY)
     measures = measure(replay, replay.world.elapsed_s)
     assert not measures.unfinished
-    return measures
+    assert not measures.interrupted
+    figures = {"bill": measures.cost, "wait": measures.mean_wait_s, "p95": measures.wait_s(0.95)}
+    if kept:
+        kept.write_text(json.dumps(figures))
+    return figures
 
 
-def main():
+def arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--types", help="a planner case, whose node_types are used")
     parser.add_argument("--pods", help="cpu_milli, memory_mib, gpu_milli, created_s, deleted_s")
-    parser.add_argument("--traces", default="abcd")
-    parser.add_argument("--seeds", type=int, default=4)
-    parser.add_argument(
-        "--contenders", nargs="+", default=["raytide", "ray"], help="or ray-unpaced"
-    )
-    options = parser.parse_args()
+    parser.add_argument("--traces", default="".join(TRACES))
+    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--contenders", nargs="+", default=["raytide", "auto"], choices=OURS | RAYS)
+    parser.add_argument("--results", type=Path, help="a folder of finished runs, to resume from")
+    parser.add_argument("--plot", type=Path, help="an SVG file, for bills against waits")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    return parser.parse_args()
+
+
+def main():
+    options = arguments()
     types = traces.read_types(options.types)
-    pods, ratios = traces.read_pods(options.pods, types), {}
-    print(f"{'':36}{'bill':>8}{'first/it':>9}{'mean':>7}{'p95':>7}  bill and p95 by seed")
-    for letter in options.traces:
-        bills = []
-        for name in options.contenders:
-            runs = [play(name, *setting(letter, types, pods, s), s) for s in range(options.seeds)]
-            bills.append(statistics.mean(run.cost for run in runs))
-            ratios.setdefault(name, []).append(bills[0] / bills[-1])
-            pooled = replace(runs[0], waits_s=sorted(w for run in runs for w in run.waits_s))
+    pods, seeds = traces.read_pods(options.pods, types), range(options.seeds)
+    names = list(dict.fromkeys(["ray", *options.contenders]))
+    runs = [(letter, name, seed) for letter in options.traces for name in names for seed in seeds]
+    if options.results:
+        options.results.mkdir(parents=True, exist_ok=True)
+    print(f"{'':42}{'bill':>8}{'/ ray':>7}{'wait':>7}{'p95':>7}  bills by seed")
+    means = {}
+    with multiprocessing.Pool(options.jobs) as pool:
+        played = pool.imap(partial(play, types, pods, options.results), runs)
+        for letter, name, _ in runs[:: len(seeds)]:
+            figures, title = [next(played) for _ in seeds], TRACES[letter][0]
+            mean = {key: statistics.mean(one[key] for one in figures) for key in figures[0]}
+            means.setdefault(title, {})[name] = mean
+            mean["ratio"] = mean["bill"] / means[title]["ray"]["bill"]
             print(
-                f"{NAMES[letter]:22}{name:14}{bills[-1]:8.0f}{ratios[name][-1]:9.3f}"
-                f"{pooled.mean_wait_s:6.0f}s{pooled.wait_s(0.95):6.0f}s ",
-                ", ".join(f"{run.cost:.0f} {run.wait_s(0.95):.0f}s" for run in runs),
-                *[f"{n} restarted" for n in [sum(run.interrupted for run in runs)] if n],
+                f"{title:22}{name:20}{mean['bill']:8.0f}{mean['ratio']:7.3f}",
+                f"{mean['wait']:5.0f}s{mean['p95']:6.0f}s ",
+                ", ".join(f"{one['bill']:.0f}" for one in figures),
                 flush=True,
             )
-    for name in options.contenders[1:]:
-        print(f"Mean bill over that of {name}: {statistics.mean(ratios[name]):.3f}")
+    for name in names[1:]:
+        ratio = statistics.mean(trace[name]["ratio"] for trace in means.values())
+        print(f"Mean bill of {name} over Ray's: {ratio:.3f}")
+    if options.plot:
+        from plot import bills_against_waits
+
+        options.plot.write_text(bills_against_waits(means))
 
 
 if __name__ == "__main__":
