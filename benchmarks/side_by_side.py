@@ -101,6 +101,10 @@ def rays_file(directory, types):
         "disable_launch_config_check": True,
     }
     content = cluster_file(types, provider=provider, upscaling_speed=1.0, auth={})
+    # `ray up` would fill these in.
+    unused = ["cluster_synced_files", "initialization_commands", "setup_commands"]
+    unused += [f"{k}_{c}_commands" for k in ("head", "worker") for c in ("setup", "start_ray")]
+    content |= {"file_mounts": {}} | {key: [] for key in unused}
     dearest_first = sorted(
         content["available_node_types"].items(), key=lambda pair: -pair[1]["price_per_hour"]
     )
