@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from raytide.config.load import parse_config
@@ -9,7 +10,7 @@ from raytide.model.demand import Constraint, Demand, Group, Layout, Shape, Strat
 from raytide.model.resources import UNIT, amounts
 from raytide.planning.problem import Offer, Problem
 from raytide.sim.cloud import Weather
-from raytide.sim.world import World
+from raytide.sim.world import TUNING, World
 
 ROOT = Path(__file__).parent.parent
 
@@ -55,6 +56,19 @@ def demand(count, *selectors, **resources):
 
 def world(types, weather=None, **settings):
     return World(config(types, **settings), Weather(**(weather or {})))
+
+
+def quick(types, weather=None, **settings):
+    """A world that skips the time in which nothing happens."""
+    w = world(types, weather, **settings)
+    w.tuning, w.skips_calm = replace(TUNING, tick_s=60.0), True
+    w.configure(w.config)
+    return w
+
+
+def bill(w):
+    lives = ((m.node_type, min(m.ended_at, w.timeline.now) - m.created_at) for m in w.cloud.history)
+    return sum(node_type.price_per_hour * seconds for node_type, seconds in lives) / 3600
 
 
 def machines(w):

@@ -11,12 +11,12 @@ from raytide.model.reasons import Why
 from raytide.model.resources import amounts
 from raytide.sim import lasting
 from raytide.sim.cloud import with_memory
-from raytide.sim.world import TUNING
 from tests.support import (
     config,
     ever_launched,
     kind,
     machines,
+    quick,
     run_until_placed,
     shape,
     where,
@@ -26,13 +26,6 @@ from tests.support import (
 GIB, HOUR = 2**30, 3600
 GPU = {"gpu": kind(3.0, most=20, CPU=8, GPU=1)}
 SPOT = {"spot": kind(0.3, CPU=4), "steady": kind(1.0, CPU=4)}
-
-
-def quick(types, weather=None, **settings):
-    w = world(types, weather, **settings)
-    w.tuning, w.skips_calm = replace(TUNING, tick_s=60.0), True
-    w.configure(w.config)
-    return w
 
 
 def joining_with(**changes):

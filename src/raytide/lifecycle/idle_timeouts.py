@@ -27,7 +27,7 @@ MAX_DEPARTURES = 50
 UNKNOWN_BOOT_S = 90.0
 # What it is taken to cost that work waits for a worker: the worker's own price, and this an hour.
 WAITING_PER_HOUR = 0.5
-WAITING_TIMES_PRICE = 1.0
+WAITING_TIMES_PRICE = 4.0
 MAX_WAIT_FACTOR = 8.0
 
 

@@ -62,6 +62,7 @@ class Claim:
     stands_in_for: str = ""  # a cheaper type for the same, which could not be launched at the time
     successors: tuple[str, ...] = ()  # the cheaper workers that were launched in its place
     evacuation: Reason | None = None  # why Ray is to give it no more work, for good
+    evacuation_at: float = 0.0
     queue: Queue | None = None  # that its machine waits in while it is starting
     queued_at: float = 0.0  # when it entered that queue
     queued_s: float = 0.0  # how long it had waited in queues before that

@@ -11,6 +11,7 @@ from raytide.config.load import parse_config
 from raytide.model.claims import ALIVE
 from raytide.model.config import ClusterConfig
 from raytide.model.demand import Demand, Shape, Strategy
+from raytide.model.holders import HolderKind
 from raytide.model.provider import TAG_KIND, TAG_NODE_TYPE, TAG_UID
 from raytide.model.reasons import Why
 from raytide.model.resources import amounts
@@ -50,6 +51,7 @@ class Chaos:
         self.world = World(self._config(), weather, seed, replace(TUNING, tick_s=60.0))
         self.world.latency_s = lambda: random.uniform(0.01, 1)
         self.world.ray.report_lag_s = random.choice((0.2, 2.0))
+        self.world.ray.can_cordon = random.random() < 0.85
         self.world.tripwire = self._trip
         self._invariants = Invariants(self.world)
         self._foreign = [self._foreign_machine() for _ in range(random.randrange(3))]
@@ -78,7 +80,7 @@ class Chaos:
     def _use(self) -> str:
         random, ray = self._random, self.world.ray
         seconds, shape, count = random.uniform(5, 90), random.choice(SHAPES), random.randint(1, 8)
-        match random.randrange(6):
+        match random.randrange(8):
             case 0:
                 strategy = random.choice(list(Strategy))
                 self._tasks += ray.submit_group(strategy, [SHAPES[1]] * 2, seconds)
@@ -89,6 +91,19 @@ class Chaos:
             case 2:
                 ray.floor = random.choice([(), (Demand(SHAPES[0], count),)])
                 return f"the floor becomes {[str(demand) for demand in ray.floor]}"
+            case 3:
+                kind = random.choice((HolderKind.ACTOR, HolderKind.SERVE_REPLICA))
+                self._tasks += ray.submit(
+                    SHAPES[0], count := random.randint(1, 3), 6 * seconds, kind
+                )
+                return f"{count} of the kind {kind} are submitted"
+            case 4:
+                self._tasks += [
+                    task
+                    for _ in range(count)
+                    for task in ray.submit(shape, 1, random.uniform(5, 300))
+                ]
+                return f"{Demand(shape, count)} of unequal lengths is submitted"
         count *= random.choice((1, 1, 1, 4))
         self._tasks += ray.submit(shape, count, seconds)
         return f"{Demand(shape, count)} is submitted"
@@ -96,7 +111,11 @@ class Chaos:
     def _upset_cloud(self) -> str:
         random, cloud = self._random, self.world.cloud
         name, machines = random.choice(TYPES), [m for m in cloud.machines.values() if is_ours(m)]
-        match random.randrange(-2, 7 if machines else 4):
+        match random.randrange(-3, 8 if machines else 4):
+            case -3:
+                queued_s = random.choice((0.0, 40.0, 400.0))
+                cloud.weather.queued_s = lambda node_type: queued_s * (node_type.name == name)
+                return f"{name} waits {queued_s} s in the provider's queue"
             case -2:
                 smaller = name if random.random() < 0.7 else ""
                 cloud.weather.joins_as = lasting.smaller(smaller)
@@ -122,12 +141,20 @@ class Chaos:
             case 6:
                 cloud.preempt(machine := random.choice(machines), random.uniform(5, 120))
                 return f"{machine.claim_id} gets a preemption notice"
+            case 7:
+                cloud.describe(
+                    machine := random.choice(machines), unready=True, detail="a probe fails"
+                )
+                return f"{machine.claim_id} is not ready"
         w = cloud.weather
         return f"stock {w.capacity}, quota {w.cpu_quota}, broken {w.crashes_on_boot | w.rejected}"
 
     def _upset_ray(self) -> str:
         random, ray = self._random, self.world.ray
-        match random.randrange(5):
+        match random.randrange(6):
+            case 2:
+                ray.drain_orders |= {random.choice(list(ray.scheduler.nodes))} - {ray.head.id}
+                return "a drain is ordered"
             case 0:
                 ray.restart_head(keeps_state=(keeps_state := random.random() < 0.5))
                 return f"the head restarts {'with' if keeps_state else 'without'} its state"
@@ -178,6 +205,7 @@ class Chaos:
     def _calm_down(self) -> None:
         world = self.world
         world.tripwire, world.latency_s, world.skips_calm = lambda point: None, lambda: 0.01, True
+        world.tuning = replace(world.tuning, tick_s=600.0)
         lasting.mend(world)
         world.ray.reachable, world.ray.floor, world.ray.refuses_drains = True, (), set()
         for key in ("max_total_cost", "on_max_total_cost", "idle_cluster_timeout_minutes"):
@@ -222,6 +250,8 @@ class Chaos:
             require(world.controller.torn_down and not existing, "teardown is not complete", status)
             return
         require(all(task.done for task in self._tasks), "feasible demand is not met", status)
+        closed = [n.id for n in world.ray.scheduler.nodes.values() if n.cordoned or n.draining]
+        require(not closed, "a worker stays closed", closed)
         kept = (Why.MINIMUM, Why.SPARE)
         require(all(node.reason.code in kept for node in status.nodes), "a worker lingers", status)
         require(not state.batches and not status.waiting, "the plan is not empty", status)
@@ -264,6 +294,9 @@ def _some_file(random: Random) -> dict[str, Any]:
         "idle_cluster_timeout_minutes": random.choice((None,) * 7 + (0.7,)),
         "spare": random.choice((None, None, {"CPU": 3}, {"CPU": "50%"})),
         "max_disruption": random.choice((None, 2)),
+        "placement": random.choice(("pack", "pack", "spread")),
+        "consolidate": random.random() < 0.5,
+        "wait_for_cheaper_minutes": random.choice((0, 0, 1)),
     }
     if random.random() < 0.3:
         then = random.choice(("stop_launching",) * 3 + ("tear_down",))
@@ -273,7 +306,7 @@ def _some_file(random: Random) -> dict[str, Any]:
         "provider": {"type": "process"},
         "head_node_type": "head",
         "max_workers": random.choice((4, 9, 16)),
-        "idle_timeout_minutes": 0.3,
+        "idle_timeout_minutes": random.choice((0.3, 0.3, 1, "auto")),
         "policy": policy,
         "available_node_types": {
             "head": {"price_per_hour": 0.05},

@@ -4,9 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
+from raytide.lifecycle.disruption.actions import EVACUATION_S
 from raytide.lifecycle.replicas import FAULTS
-from raytide.model.claims import LEAVING, Claim
+from raytide.model.claims import LEAVING, Claim, Phase
 from raytide.model.config import ClusterConfig
+from raytide.model.holders import HolderKind
 from raytide.model.policy import PRICE_TOLERANCE, WhenSpent
 from raytide.model.provider import TAG_KIND, TAG_UID
 from raytide.model.reasons import Why
@@ -17,6 +19,7 @@ from raytide.sim.world import UID, PlannerError, World
 
 # From the reading that a decision rests on until its call arrives, with the slowest calls.
 ON_THE_WIRE_S = 5.0
+MAX_CLOSINGS, WITHIN_S = 4, 180.0  # of one worker by one controller; more is flapping
 
 
 class ViolationError(AssertionError):
@@ -32,12 +35,20 @@ def is_ours(machine: SimMachine) -> bool:
     return machine.tags.get(TAG_UID) == UID and machine.tags.get(TAG_KIND) == "worker"
 
 
-def _being_replaced(state: State) -> int:
+def _being_replaced(state: State, now: float) -> int:
     """A replica counts as one, since it is never split."""
-    leaving = (claim for claim in state.claims.values() if claim.phase in LEAVING and claim.node_id)
-    return len(
-        {c.replica or c.id for c in leaving if c.reason.code in (Why.DRIFT, Why.RIGHT_SIZING)}
-    )
+
+    def is_out(claim: Claim) -> bool:
+        if claim.phase is Phase.RUNNING:
+            is_recent = now - claim.evacuation_at < EVACUATION_S
+            why = claim.evacuation and claim.evacuation.code
+            return is_recent and why is Why.CONSOLIDATION
+        if claim.phase not in LEAVING or not claim.node_id:
+            return False
+        is_billed = claim.reason.code is Why.CONSOLIDATION and not claim.released
+        return is_billed or claim.reason.code in (Why.DRIFT, Why.RIGHT_SIZING)
+
+    return len({claim.replica or claim.id for claim in state.claims.values() if is_out(claim)})
 
 
 class Invariants:
@@ -54,11 +65,14 @@ class Invariants:
         self.teardown_was_ordered = False
         self._teardown_was_decided = False
         self._slowest_commit_s = 0.0
+        self._closed_at: dict[Node, list[float]] = {}
         world.store.on_commit.append(self._after_commit)
         world.store.on_decision.append(self._after_deciding)
         world.cloud.on_create = self._before_creating
         world.cloud.on_terminate = self._before_terminating
         world.ray.on_drain = self._before_draining
+        world.ray.on_resize = self._before_resizing
+        world.ray.on_evacuate = self._before_evacuating
         world.after_step = self._after_step
 
     def forget_store(self) -> None:
@@ -89,7 +103,8 @@ class Invariants:
         if state.teardown and not self._before.teardown:
             require(self._may_tear_down(state), "a teardown had no cause", state.teardown_reason)
             self._teardown_was_decided = True
-        if (out := _being_replaced(state)) > _being_replaced(self._before):
+        now = self._world.timeline.now
+        if (out := _being_replaced(state, now)) > _being_replaced(self._before, now):
             limit = self._world.config.policy.max_disruption.of(len(state.claims))
             require(out <= max(1, limit), "over max_disruption", out)
         self._before = state
@@ -162,8 +177,36 @@ class Invariants:
         unseen = claim is None or claim.node_id != node.id
         return unseen and self._world.timeline.now - node.joined_at < ON_THE_WIRE_S
 
-    def _before_draining(self, node: Node, if_idle: bool) -> None:
+    def _machine_of(self, node: Node) -> SimMachine | None:
         machine = next((m for m in self._world.cloud.history if m.node is node), None)
-        require(machine and is_ours(machine), "the head or a foreign node was drained", node.id)
+        require(machine and is_ours(machine), "the head or a foreign node was touched", node.id)
+        return machine
+
+    def _before_resizing(self, node: Node, cordoned: bool) -> None:
+        self._machine_of(node)
+        if cordoned and not node.cordoned:
+            now = self._world.timeline.now
+            since = max(now - WITHIN_S, self._world.started_at)
+            times = self._closed_at[node] = [
+                *(t for t in self._closed_at.get(node, ()) if t > since),
+                now,
+            ]
+            require(len(times) < MAX_CLOSINGS, "a worker flaps between closed and open", node.id)
+
+    def _before_evacuating(self, node: Node) -> None:
+        self._machine_of(node)
+        kinds = {task.kind for task in node.tasks}
+        require(not kinds & {HolderKind.ACTOR, HolderKind.GROUP}, "an actor was disturbed", node.id)
+        ray = self._world.ray
+        may_move = node.id in ray.drain_orders or any(c.policy.consolidate for c in self._configs)
+        may_move |= any(
+            c.replica and c.node_id in ray.drain_orders for c in self._before.claims.values()
+        )
+        require(
+            may_move or HolderKind.SERVE_REPLICA not in kinds, "a replica moved unasked", node.id
+        )
+
+    def _before_draining(self, node: Node, if_idle: bool) -> None:
+        machine = self._machine_of(node)
         noticed = machine and machine.listed_as.preempt_at is not None
         require(if_idle or noticed, "a node was closed to work with no notice", node.id)

@@ -128,5 +128,7 @@ def mend(world: World) -> None:
     world.cloud.weather = Weather(names_machines=world.cloud.weather.names_machines)
     world.store.is_full, world.store.commit_s, world.planner_fails = False, 0.0, False
     world.ray.withholds, world.ray.scheduler.unplaceable = set(), set()
+    for machine in world.cloud.machines.values():
+        world.cloud.describe(machine, unready=False)
     for node in list(world.ray.scheduler.nodes.values()):
         world.ray.scheduler.offer(node)

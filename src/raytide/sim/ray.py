@@ -37,6 +37,7 @@ class SimRay:
         self.last_report: RayReport | None = None
         self.on_drain: Callable[[Node, bool], None] = lambda node, if_idle: None
         self._submissions = 0  # each comes from a driver of its own, which leaves at once
+        self.on_resize: Callable[[Node, bool], None] = lambda node, cordoned: None
         self.on_evacuate: Callable[[Node], None] = lambda node: None
         self._holders: dict[str, tuple[Holder, ...]] = {}
         self._serial = itertools.count()
@@ -173,6 +174,7 @@ class SimRay:
         if (node := self.scheduler.nodes.get(node_id)) and self.can_cordon:
             if node.silent:
                 raise HangError
+            self.on_resize(node, cordoned)
             node.cordoned, node.idle_since = cordoned, self._timeline.now
             node.resize(0 if cordoned else cpus)
             self.scheduler.offer(node)

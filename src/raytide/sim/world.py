@@ -146,6 +146,7 @@ class World:
 
     def _start_controller(self, after_s: float) -> None:
         self._lives += 1
+        self.started_at = self.timeline.now  # of the present controller
         self._runner = VirtualRunner(
             self.timeline, lambda: self.latency_s(), lambda: self.tripwire("before a call")
         )

@@ -26,6 +26,8 @@ from raytide.planning.problem import Problem, Purchase
 # What a replacement is launched for: it takes the place of a node that was idle, yet kept.
 STANDING = (Why.MINIMUM, Why.FLOOR, Why.SPARE)
 VOLUNTARY = (Why.DRIFT, Why.RIGHT_SIZING, Why.CONSOLIDATION)
+# By then an evacuated worker only runs its long tasks to their end, which disrupts nothing.
+EVACUATION_S = 900.0
 FIRST_PAUSE_S, LAST_PAUSE_S = 60.0, 3600.0
 
 
@@ -37,12 +39,12 @@ def disruptions_allowed(draft: Draft) -> int:
     """
     limit, alive = draft.config.policy.max_disruption, draft.within(ALIVE)
     most = 0 if draft.halt else max(math.floor(limit.of(len(alive))), limit.value > 0)
-    return most - sum(map(_is_out_of_service, alive))
+    return most - sum(_is_out_of_service(draft, claim) for claim in alive)
 
 
-def _is_out_of_service(claim: Claim) -> bool:
+def _is_out_of_service(draft: Draft, claim: Claim) -> bool:
     if claim.phase is Phase.RUNNING:
-        return claim.evacuation is not None
+        return bool(claim.evacuation) and not draft.reached(claim.evacuation_at + EVACUATION_S)
     if claim.released and claim.reason.code is Why.CONSOLIDATION:  # nothing has to take its place
         return False
     return claim.reason.code in (STANDING if claim.phase in PENDING else VOLUNTARY)
@@ -140,7 +142,7 @@ class Disruption:
 
 
 def begin_evacuation(draft: Draft, claim: Claim, reason: Reason) -> None:
-    draft.update(claim, evacuation=reason, retry_at=0.0, successors=())
+    draft.update(claim, evacuation=reason, evacuation_at=draft.now, retry_at=0.0, successors=())
     draft.tell(
         EventKind.DRAIN, claim, f"it gets no more work, and leaves when empty: {reason.text}"
     )

@@ -26,6 +26,8 @@ def replace_with_cheaper(disruption: Disruption) -> None:
     draft = disruption.draft
     before, oversized = draft.memory.consolidation.oversized_since, {}
     offers = _sound_offers(disruption)
+    for backoff in draft.backoffs.values():  # a type that may be tried again is worth a look
+        draft.reached(backoff.until)
     under_way = sum(bool(claim.successors) for claim in draft.claims.values())
     for claim in _candidates(disruption):
         cheaper = _cheaper(offers, claim)
@@ -125,7 +127,11 @@ def _equal_type(disruption: Disruption, claim: Claim, cheaper: list[Offer]) -> s
     """A cheaper type that is as large as the worker's own, such as the same machine as spot."""
     types = disruption.draft.types
     names = (offer.node_type.name for offer in cheaper)
-    own = types[claim.node_type].amounts
+    # As declared, since the other type may not have had a worker to measure yet.
+    own = (
+        disruption.draft.config.worker_types[claim.node_type].amounts
+        or types[claim.node_type].amounts
+    )
     return next((name for name in names if is_as_large(types[name].amounts, own)), "")
 
 
@@ -146,8 +152,9 @@ def _replace(disruption: Disruption, claim: Claim, offer: Offer) -> bool:
     draft, name = disruption.draft, offer.node_type.name
     saving = money(claim.price_per_hour - offer.node_type.price_per_hour)
     new = (Purchase(name, 1, ()),)
+    has_replicas = HolderKind.SERVE_REPLICA in _kinds(disruption, claim)
     if disruption.has_room_for(new):
-        if not (disruption.can_evacuate(claim) or may_close(disruption, claim)):
+        if not (has_replicas or not disruption.ray.can_cordon or may_close(disruption, claim)):
             return False
         reason = Reason(Why.CONSOLIDATION, f"in place of {claim.id}, to save {saving}/h")
         disruption.launch_first([claim], new, reason)
@@ -156,7 +163,6 @@ def _replace(disruption: Disruption, claim: Claim, offer: Offer) -> bool:
     # that is still sold out, a boot's worth of work has been lost, so it is tried ever more rarely.
     backoff = draft.backoffs.get(name)
     retry_at = backoff.last_at + RETRY_AFTER_S * min(backoff.streak, 3) if backoff else 0.0
-    has_replicas = HolderKind.SERVE_REPLICA in _kinds(disruption, claim)
     if has_replicas or not _has_queue(disruption, name) or draft.within(PENDING):
         return False
     if not draft.reached(retry_at):

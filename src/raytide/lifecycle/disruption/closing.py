@@ -27,6 +27,7 @@ ORDERED = Reason(Why.DRAIN_ORDERED, "`raytide drain` named it")
 EMPTIED = Reason(Why.CONSOLIDATION, "it was closed to new work, and is empty")
 MAX_CLOSED_S = 3600.0
 MOVE_REPLICAS_AFTER_S = 120.0
+STAYS_FULL_S = 120.0
 # Ray takes a moment to show a resize, and the call is not repeated before that.
 RESIZE_AGAIN_AFTER_S = 1.0
 
@@ -122,6 +123,9 @@ def _needs_evacuating(disruption: Disruption, claim: Claim, closure: Closure) ->
     # Under a backlog, a CPU that a task frees is taken before it can be resized away.
     started_at = draft.memory.started_at.get(claim.node_id, 0.0)
     is_leaking = started_at > closure.since + draft.tuning.settle_s
+    # On a worker that stays full, a steady queue would do that without any sign.
+    is_full = not amount_of(draft.nodes[claim.id].free, CPU)
+    is_leaking |= is_full and draft.reached(closure.since + STAYS_FULL_S)
     is_replaced = bool(closure.successors or closure.yields_to)
     return is_replaced and (is_leaking or not disruption.ray.can_cordon)
 
