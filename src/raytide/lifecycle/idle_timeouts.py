@@ -25,10 +25,9 @@ HALF_LIFE_S = 24 * 3600.0
 SHORTEST_SPELL_S = 5.0  # a shorter one is only the gap between two tasks
 MAX_DEPARTURES = 50
 UNKNOWN_BOOT_S = 90.0
-# What it is taken to cost that work waits for a worker: the worker's own price, and this an hour.
-WAITING_PER_HOUR = 0.5
-WAITING_TIMES_PRICE = 4.0
-MAX_WAIT_FACTOR = 8.0
+# What it is taken to cost that work waits for a boot, up to so many times the worker's price.
+WAITING_PER_HOUR = 6.0
+MAX_WAIT_FACTOR = 6.0
 
 
 def follow_idle_spells(draft: Draft) -> None:
@@ -125,7 +124,7 @@ def _timeout(
         a + b + c * borrowed for a, b, c in zip(PRIOR, own or none, pooled or none, strict=True)
     ]
     # In seconds of the worker's own price.
-    waiting = min(WAITING_TIMES_PRICE + WAITING_PER_HOUR / max(price, 1e-6), MAX_WAIT_FACTOR)
+    waiting = min(WAITING_PER_HOUR / max(price, 1e-6), MAX_WAIT_FACTOR)
     restart_s = boot_s * (1 + waiting)
 
     def cost_s(index: int) -> float:

@@ -101,7 +101,7 @@ def _keep_a_worker_busy(world: World, seconds: float) -> list[Task]:
 
 def _spend_the_budget_soon(world: World) -> list[Task]:
     tasks = _keep_a_worker_busy(world, 2 * LASTS_S)
-    cap = world.store.state.ledger.at(world.timeline.now + 600).cost
+    cap = world.store.state.ledger.at(world.timeline.now).cost + 0.03
     policy = replace(world.config.policy, max_total_cost=cap, on_max_total_cost=WhenSpent.TEAR_DOWN)
     world.configure(replace(world.config, policy=policy))
     return tasks
