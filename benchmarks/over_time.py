@@ -42,6 +42,7 @@ OURS = {
     "raytide": ({}, ()),
     "auto": ({"idle_timeout_minutes": "auto"}, ()),
     "consolidate": ({"policy": {"consolidate": True}}, ()),
+    "wait-for-spot": ({"policy": {"wait_for_cheaper_minutes": 10}}, ()),
     "no-levers": ({}, ("packing", "batching", "consolidation")),
     "only-packing": ({}, ("batching", "consolidation")),
     "only-batching": ({}, ("packing", "consolidation")),

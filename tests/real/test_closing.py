@@ -123,6 +123,12 @@ def test_a_cordoned_worker_finishes_its_work_and_takes_more_only_once_reopened(s
     assert site.resize("a", cordoned=False).total == before.total
     assert site.driver.get("waiting") == "done"
 
+    site.resize("a", cordoned=True)
+    with closing(GcsLink(site.access, card=Card("test"))) as stopping:
+        stopping.read()
+        stopping.leave("")
+    assert site.when("a", lambda node: not node.cordoned).total == before.total
+
 
 @pytest.mark.skipif(not CAN_CORDON, reason="this Ray cannot resize a node")
 @pytest.mark.parametrize(

@@ -84,16 +84,16 @@ def test_a_closed_worker_is_reopened_rather_than_buying_another():
 
 
 def test_work_that_only_a_closed_worker_fits_is_not_called_infeasible():
-    w = cluster(MIXED | {"gpu": kind(1.0, most=1, CPU=4, GPU=1)})
-    run_until_placed(w, w.ray.submit(shape(CPU=4), 1, 60) + w.ray.submit(shape(CPU=2), 1, 60))
-    w.ray.submit(ONE, 1)
-    tasks = w.ray.submit(ONE, 1)
-    w.run(200)
-    w.ray.finish(tasks)
-    reports = []
-    w.after_step = lambda: reports.extend(w.ray.last_report.infeasible)
-    run_until_placed(w, w.ray.submit(shape(CPU=3, GPU=1)), 10)
-    assert not reports
+    w = cluster({"small": kind(0.1, CPU=2), "large": kind(0.7, most=1, CPU=16)})
+    tasks = w.ray.submit(ONE, 18)
+    run_until_placed(w, tasks)
+    w.ray.finish([t for t in tasks if t not in {task.node: task for task in tasks}.values()])
+    w.run(60)
+    assert [node.cpus for node in closed(w)] == [160_000]
+    reasons = set()
+    w.after_step = lambda: reasons.update(one.reason.code for one in w.status.waiting)
+    run_until_placed(w, w.ray.submit(shape(CPU=8)), 5)
+    assert reasons == {Why.BEING_PLACED}
 
 
 @pytest.mark.parametrize("loses_store", [False, True])
@@ -152,7 +152,7 @@ def test_a_steady_load_ends_up_on_as_few_workers_as_it_needs():
 def test_packing_alone_lets_the_last_workers_fall_idle():
     def workers_left(placement):
         policy = {"placement": placement, "max_disruption": 0}
-        w = quick(CPU4 | {"cpu4": kind(CPU=4)}, idle_timeout_minutes=5, policy=policy)
+        w = quick(CPU4, idle_timeout_minutes=5, policy=policy)
         run_until_placed(w, w.ray.submit(ONE, 16, 60))
         keep_submitting(w, ONE, 20, lambda: 130, hours=1)
         w.run(HOUR / 2)
@@ -416,3 +416,23 @@ def test_the_automatic_idle_timeout_keeps_cheap_or_slow_workers_for_longer():
     assert idle_timeout_after(gap_s=500, price=20)[0] < 100
     assert idle_timeout_after(gap_s=500, price=0.05)[0] > 500
     assert idle_timeout_after(gap_s=500, price=20, boot_s=600)[0] > 500
+
+
+def test_work_that_ray_leaves_waiting_reopens_the_workers_that_it_would_fit():
+    w = cluster(CPU4)
+    thin_out(w)
+    w.run(60)
+    (node,) = closed(w)
+    w.ray.scheduler.unplaceable = {shape(CPU=2)}
+    w.ray.submit(shape(CPU=2))
+    assert w.run_until(lambda: not node.cordoned, 20)
+
+
+def test_many_workers_that_are_missed_together_lengthen_the_automatic_timeout():
+    w = quick({"w": kind(most=200, CPU=1)}, idle_timeout_minutes="auto")
+    w.cloud.weather.boot_s = lambda _: 90.0
+    for _ in range(4):
+        tasks = w.ray.submit(ONE, 200, 200)
+        assert w.run_until(lambda tasks=tasks: tasks[-1].done, HOUR)
+        w.run(280)
+    assert max(task.waited_s for task in tasks) < 5

@@ -4,9 +4,12 @@ To keep an idle worker costs its price. To let it go costs a boot, and makes wor
 if demand comes back. The timeout is the one that would have cost least on the past idle spells.
 """
 
+import math
 from bisect import bisect_left
+from collections import Counter
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 from raytide.lifecycle.draft import Draft
 from raytide.model.claims import Claim, Phase
@@ -23,11 +26,11 @@ PRIOR = (*[0.25] * len(TIMEOUTS_S), 1.5)
 OTHER_TYPES_WEIGHT = 4.0  # all the other types' spells together count as this many
 HALF_LIFE_S = 24 * 3600.0
 SHORTEST_SPELL_S = 5.0  # a shorter one is only the gap between two tasks
-MAX_DEPARTURES = 50
+DEPARTURES_EVERY_S = 15.0  # those closer together share one entry, which bounds the entries
 UNKNOWN_BOOT_S = 90.0
-# What it is taken to cost that work waits for a boot, up to so many times the worker's price.
-WAITING_PER_HOUR = 6.0
-MAX_WAIT_FACTOR = 6.0
+# What it is taken to cost that work waits for a boot: a multiple of the worker's price, and a sum
+# for each hour whatever the worker, which together come to no more than a higher multiple.
+WAITING_TIMES_PRICE, WAITING_PER_HOUR, MAX_WAIT_FACTOR = 3.0, 3.0, 7.0
 
 
 def follow_idle_spells(draft: Draft) -> None:
@@ -52,16 +55,12 @@ def follow_idle_spells(draft: Draft) -> None:
     for was, claim in draft.moves:
         has_left = was.phase is Phase.DRAINING and claim.phase is Phase.TERMINATING
         if has_left and claim.reason.code is Why.IDLE and claim.node_type in types:
-            spells = draft.observed_of(claim.node_type).idle_spells
-            departures = (*spells.departures, before.get(claim.id, was.since))
-            for _ in departures[:-MAX_DEPARTURES]:
-                _count(draft, claim.node_type, float("inf"))
-            _update(draft, claim.node_type, departures=departures[-MAX_DEPARTURES:])
+            _add_departures(draft, claim.node_type, before.get(claim.id, was.since), 1)
     for name, seen in list(draft.observed.items()):
-        recent = tuple(at for at in seen.idle_spells.departures if draft.now - at < TIMEOUTS_S[-1])
-        if over := len(seen.idle_spells.departures) - len(recent):
-            _count(draft, name, float("inf"), over)
-            _update(draft, name, departures=recent)
+        for at, count in seen.idle_spells.departures:
+            if draft.now - at >= TIMEOUTS_S[-1]:
+                _count(draft, name, math.inf, count)
+                _add_departures(draft, name, at, -count)
     draft.remember(idle_since=idle_since)
 
 
@@ -78,9 +77,15 @@ def note_returns(draft: Draft, launches: list[Claim]) -> None:
         ]
         if names:
             name = max(names, key=lambda n: (n == claim.node_type, -draft.types[n].price_per_hour))
-            *others, latest = sorted(draft.observed[name].idle_spells.departures)
-            _update(draft, name, departures=tuple(others))
+            latest, _ = max(draft.observed[name].idle_spells.departures)
+            _add_departures(draft, name, latest, -1)
             _count(draft, name, draft.now - latest)
+
+
+def _add_departures(draft: Draft, name: str, idle_since: float, count: int) -> None:
+    departures = Counter(dict(draft.observed_of(name).idle_spells.departures))
+    departures[round(idle_since / DEPARTURES_EVERY_S) * DEPARTURES_EVERY_S] += count
+    _update(draft, name, departures=tuple(sorted((+departures).items())))
 
 
 def _count(draft: Draft, name: str, spell_s: float, times: int = 1) -> None:
@@ -93,8 +98,8 @@ def _count(draft: Draft, name: str, spell_s: float, times: int = 1) -> None:
     _update(draft, name, counts=tuple(counts), counted_at=draft.now)
 
 
-def _update(draft: Draft, name: str, **changes: object) -> None:
-    spells: IdleSpells = replace(draft.observed_of(name).idle_spells, **changes)  # type: ignore[arg-type]
+def _update(draft: Draft, name: str, **changes: Any) -> None:
+    spells: IdleSpells = replace(draft.observed_of(name).idle_spells, **changes)
     draft.observe(name, idle_spells=spells)
 
 
@@ -124,7 +129,7 @@ def _timeout(
         a + b + c * borrowed for a, b, c in zip(PRIOR, own or none, pooled or none, strict=True)
     ]
     # In seconds of the worker's own price.
-    waiting = min(WAITING_PER_HOUR / max(price, 1e-6), MAX_WAIT_FACTOR)
+    waiting = min(WAITING_TIMES_PRICE + WAITING_PER_HOUR / max(price, 1e-6), MAX_WAIT_FACTOR)
     restart_s = boot_s * (1 + waiting)
 
     def cost_s(index: int) -> float:

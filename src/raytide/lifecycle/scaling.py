@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from raytide.lifecycle import buying
 from raytide.lifecycle.disruption.actions import Disruption, reopen
-from raytide.lifecycle.disruption.closing import follow_closures, reopen_for
+from raytide.lifecycle.disruption.closing import follow_closures, reopen_for, reopen_for_unplaced
 from raytide.lifecycle.disruption.drift import Drift
 from raytide.lifecycle.disruption.groups import note_groups
 from raytide.lifecycle.disruption.pipeline import disrupt, note_changes
@@ -53,6 +53,7 @@ def scale(draft: Draft, seen: RayState, planner: Planner, may_remove: bool) -> S
     try:
         solution = planner(present.problem)
         purchases = _purchases(draft, ray, present, solution, rounds, planner)
+        reopen_for_unplaced(draft, solution.waiting)
         uses, drift = _uses(present, solution), Drift(draft)
         down.forget_cancelled()
         if may_remove:

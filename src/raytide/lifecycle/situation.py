@@ -12,10 +12,13 @@ from raytide.lifecycle.sizes import hoped_types
 from raytide.lifecycle.supply import classes_of, shapes_wanted
 from raytide.model.claims import ALIVE, LEAVING, PENDING, Claim, Phase, hourly_price
 from raytide.model.config import NodeType
+from raytide.model.policy import Placement
 from raytide.model.ray import NodeStatus, RayState
 from raytide.model.resources import Amounts
 from raytide.model.text import plural
 from raytide.planning.problem import Offer, Problem
+
+SIZE_EXPONENT = 0.02  # a type at twice the price counts as 1.4% dearer
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +123,12 @@ def _offer(
             room, held_back = min(room, max(0, trial - pending)), reason
             doubted = not draft.reached(backoff.last_at + draft.tuning.max_backoff_s)
     shortfall = max(0, node_type.min_workers - useful)
-    return Offer(
-        node_type, room, shortfall, held_back, doubted, price_factor(draft, node_type.name)
-    )
+    factor = price_factor(draft, node_type.name) * _size_factor(draft, node_type)
+    return Offer(node_type, room, shortfall, held_back, doubted, factor)
+
+
+def _size_factor(draft: Draft, node_type: NodeType) -> float:
+    """Where Ray fills workers in turn, small ones empty and leave sooner than one large one."""
+    if draft.config.policy.placement is not Placement.PACK or not node_type.price_per_hour:
+        return 1.0
+    return float(node_type.price_per_hour**SIZE_EXPONENT)

@@ -11,7 +11,7 @@ class IdleSpells:
 
     counts: tuple[float, ...] = ()  # by length, as `lifecycle/idle_timeouts.py` divides it
     counted_at: float = 0.0  # the counts decay
-    departures: tuple[float, ...] = ()  # since when each of the workers that left had been idle
+    departures: tuple[tuple[float, int], ...] = ()  # workers that left: idle since when, how many
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,6 +15,7 @@ from raytide.model.demand import Demand
 from raytide.model.holders import may_evacuate
 from raytide.model.ray import Drivers, NodeStatus, RayReport, RayState
 from raytide.model.releases import CORDON_SINCE, is_at_least, lack_of_token
+from raytide.model.resources import CPU, amount_of
 from raytide.raylink import console, cordon, drain_orders, encode, legacy, library_actors, tables
 from raytide.raylink.access import Access
 from raytide.raylink.channel import Channel, HeadReplacedError
@@ -198,7 +199,15 @@ class GcsLink:
                 self._presence.give_up(error)
                 if error:
                     console.print_error(self._channel, self._head_id, error)
+                self._reopen_workers()
         self.card.identity = ""
+
+    def _reopen_workers(self) -> None:
+        """Whatever takes over from us may not know how to give them their CPUs back."""
+        reply = self._channel.autoscaler("GetClusterResourceState", self._head_id)
+        for node in map(decode_node, reply.cluster_resource_state.node_states):
+            if node.cordoned:
+                self.resize(self._head_id, node.id, amount_of(node.total, CPU), cordoned=False)
 
     def complain(self, error: str) -> None:
         """As `leave`, for a controller that never began. Another's head is left as it is."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from raytide.lifecycle.idle_timeouts import TIMEOUTS_S
 from raytide.model.config import ClusterConfig
 from raytide.model.demand import Purpose
 from raytide.model.reasons import SERVED, Why
@@ -99,7 +100,8 @@ def replay_of(config: ClusterConfig, trace: Trace, conditions: Conditions, seed:
 def play_all(replays: Sequence[Replay]) -> float:
     """Returns the length of their common window: the slowest one's work, and its idle timeouts."""
     types = [t for replay in replays for t in replay.world.config.worker_types.values()]
-    cool_down_s = min(max((t.idle_timeout_s for t in types), default=0.0), MAX_COOL_DOWN_S)
+    timeouts_s = (TIMEOUTS_S[-1] if t.auto_idle_timeout else t.idle_timeout_s for t in types)
+    cool_down_s = min(max(timeouts_s, default=0.0), MAX_COOL_DOWN_S)
     window_s = math.ceil(max(replay.play() for replay in replays) + cool_down_s + LEAVING_S)
     for replay in replays:
         replay.world.run(window_s - replay.world.elapsed_s)

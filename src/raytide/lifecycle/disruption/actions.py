@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.progress import Uses
@@ -28,7 +29,7 @@ STANDING = (Why.MINIMUM, Why.FLOOR, Why.SPARE)
 VOLUNTARY = (Why.DRIFT, Why.RIGHT_SIZING, Why.CONSOLIDATION)
 # By then an evacuated worker only runs its long tasks to their end, which disrupts nothing.
 EVACUATION_S = 900.0
-FIRST_PAUSE_S, LAST_PAUSE_S = 60.0, 3600.0
+FIRST_PAUSE_S, AFTER_A_LAUNCH_S, LAST_PAUSE_S = 60.0, 900.0, 3600.0
 
 
 def disruptions_allowed(draft: Draft) -> int:
@@ -58,16 +59,16 @@ def pause(draft: Draft, claim_id: str, first_s: float = FIRST_PAUSE_S) -> None:
     remember(draft, pauses={**memory.pauses, claim_id: Pause(until, tries)})
 
 
-def remember(draft: Draft, **changes: object) -> None:
-    draft.remember(consolidation=replace(draft.memory.consolidation, **changes))  # type: ignore[arg-type]
+def remember(draft: Draft, **changes: Any) -> None:
+    draft.remember(consolidation=replace(draft.memory.consolidation, **changes))
 
 
-def reopen(draft: Draft, claim_id: str, why: str) -> None:
+def reopen(draft: Draft, claim_id: str, why: str, pause_s: float = FIRST_PAUSE_S) -> None:
     closures = dict(draft.memory.consolidation.closures)
     closure = closures.pop(claim_id)
     remember(draft, closures=closures)
     # A launch was paid for in vain if the worker had successors, so that is tried more rarely.
-    pause(draft, claim_id, FIRST_PAUSE_S * (15 if closure.successors else 1))
+    pause(draft, claim_id, max(pause_s, AFTER_A_LAUNCH_S * bool(closure.successors)))
     draft.tell(EventKind.KEEP, draft.claims[claim_id], f"reopened: {why}")
 
 

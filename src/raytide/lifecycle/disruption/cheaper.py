@@ -4,9 +4,13 @@ This covers a worker that is too large, a GPU worker with no GPU work, and an on
 once spot is back. Running tasks cannot move, so a launch pays only if new work keeps coming.
 """
 
+from functools import partial
+
 from raytide.lifecycle.disruption.actions import Disruption, pause, remember
 from raytide.lifecycle.disruption.fitting import is_as_large, suits, work_on
 from raytide.lifecycle.disruption.groups import may_close
+from raytide.lifecycle.draft import Draft
+from raytide.lifecycle.interruptions import price_factor
 from raytide.model.claims import PENDING, Claim, Phase
 from raytide.model.demand import Purpose, Share
 from raytide.model.holders import HolderKind
@@ -30,7 +34,7 @@ def replace_with_cheaper(disruption: Disruption) -> None:
         draft.reached(backoff.until)
     under_way = sum(bool(claim.successors) for claim in draft.claims.values())
     for claim in _candidates(disruption):
-        cheaper = _cheaper(offers, claim)
+        cheaper = _cheaper(draft, offers, claim)
         equal = _equal_type(disruption, claim, cheaper)
         offer = (
             _cheapest_for_its_work(disruption, claim, cheaper)
@@ -51,17 +55,20 @@ def replace_with_cheaper(disruption: Disruption) -> None:
     remember(draft, oversized_since=oversized)
 
 
-def _cost(offer: Offer) -> float:
-    return offer.node_type.price_per_hour * offer.price_factor
+def _cost(draft: Draft, offer: Offer) -> float:
+    return offer.node_type.price_per_hour * price_factor(draft, offer.node_type.name)
 
 
 def _sound_offers(disruption: Disruption) -> list[Offer]:
-    return sorted((o for o in disruption.problem.offers if _is_sound(disruption, o)), key=_cost)
+    return sorted(
+        (o for o in disruption.problem.offers if _is_sound(disruption, o)),
+        key=partial(_cost, disruption.draft),
+    )
 
 
-def _cheaper(offers: list[Offer], claim: Claim) -> list[Offer]:
+def _cheaper(draft: Draft, offers: list[Offer], claim: Claim) -> list[Offer]:
     most = claim.price_per_hour * (1 - MIN_SAVING)
-    return [offer for offer in offers if _cost(offer) <= most] if most else []
+    return [offer for offer in offers if _cost(draft, offer) <= most] if most else []
 
 
 def _is_sound(disruption: Disruption, offer: Offer) -> bool:
@@ -120,7 +127,9 @@ def _can_close(disruption: Disruption, claim: Claim) -> bool:
 
 
 def equal_type(disruption: Disruption, claim: Claim) -> str:
-    return _equal_type(disruption, claim, _cheaper(_sound_offers(disruption), claim))
+    return _equal_type(
+        disruption, claim, _cheaper(disruption.draft, _sound_offers(disruption), claim)
+    )
 
 
 def _equal_type(disruption: Disruption, claim: Claim, cheaper: list[Offer]) -> str:

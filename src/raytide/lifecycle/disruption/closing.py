@@ -16,8 +16,9 @@ from raytide.lifecycle.progress import Uses
 from raytide.lifecycle.scale_up import reason_for
 from raytide.model.claims import JOINED, Claim, Phase
 from raytide.model.consolidation import Closure
+from raytide.model.demand import request_key
 from raytide.model.holders import HolderKind, may_evacuate
-from raytide.model.plan import EventKind, Resize
+from raytide.model.plan import EventKind, Resize, Waiting
 from raytide.model.ray import NodeStatus, RayState
 from raytide.model.reasons import Reason, Why
 from raytide.model.resources import CPU, amount_of
@@ -27,6 +28,7 @@ ORDERED = Reason(Why.DRAIN_ORDERED, "`raytide drain` named it")
 EMPTIED = Reason(Why.CONSOLIDATION, "it was closed to new work, and is empty")
 MAX_CLOSED_S = 3600.0
 MOVE_REPLICAS_AFTER_S = 120.0
+PLACED_WITHIN_S = 15.0
 STAYS_FULL_S = 120.0
 # Ray takes a moment to show a resize, and the call is not repeated before that.
 RESIZE_AGAIN_AFTER_S = 1.0
@@ -70,7 +72,8 @@ def follow_closures(draft: Draft, ray: RayState) -> None:
         elif closure.yields_to:
             continue
         elif draft.reached(closure.since + MAX_CLOSED_S):
-            reopen(draft, claim_id, f"it has not emptied in {duration(MAX_CLOSED_S)}")
+            # It seems to stay, so it is better filled while others are closed.
+            reopen(draft, claim_id, f"it has not emptied in {duration(MAX_CLOSED_S)}", MAX_CLOSED_S)
 
 
 def _is_ordered(claim: Claim) -> bool:
@@ -81,6 +84,22 @@ def reopen_for(draft: Draft, uses: Uses) -> None:
     """The plan counts on a closed worker only if the open ones do not suffice."""
     for claim_id in sorted(draft.memory.consolidation.closures.keys() & uses.keys()):
         reopen(draft, claim_id, reason_for(uses[claim_id]).text)
+
+
+def reopen_for_unplaced(draft: Draft, waiting: tuple[Waiting, ...]) -> None:
+    """Work may need a closed worker for a reason that Ray does not report."""
+    closures, since = draft.memory.consolidation.closures, draft.memory.arrivals.since
+    for one in waiting if closures else ():
+        shape = one.demand.shape
+        is_left_to_ray = one.reason.code is Why.BEING_PLACED and shape in draft.memory.being_placed
+        began = since.get(one.group or request_key(shape), draft.now)
+        if not is_left_to_ray or not draft.reached(began + PLACED_WITHIN_S):
+            continue
+        for claim_id, closure in draft.memory.consolidation.closures.items():
+            node_type = draft.types.get(draft.claims[claim_id].node_type)
+            is_full = not amount_of(draft.nodes[claim_id].free, CPU)
+            if node_type and node_type.fits(shape) and not (is_full or closure.yields_to):
+                reopen(draft, claim_id, f"Ray has not placed {shape} on the open workers")
 
 
 def finish_closures(disruption: Disruption) -> None:
