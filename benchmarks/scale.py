@@ -83,7 +83,10 @@ class Cluster:
 
     def read(self, with_drivers=False):
         message = autoscaler_pb2.ClusterResourceState.FromString(self.reply)
-        return decode_state(message, "head", self._decoder)
+        return replace(decode_state(message, "head", self._decoder), can_cordon=True)
+
+    def resize(self, head_id, node_id, cpus, cordoned):
+        pass
 
     def report(self, report):
         pass
@@ -131,6 +134,11 @@ def time_pass(nodes, requests, policy, directory):
         one_pass()
     quiet_s = one_pass()
     assert [node.state in ("busy", "idle") for node in controller.status.nodes] == [True] * nodes
+    now += 30  # the workers are no longer new, so the next passes look for some to close
+    cluster.change(0)
+    one_pass()
+    looking_s = max(one_pass() for _ in range(3))
+    assert any(node.reason.code == "consolidation" for node in controller.status.nodes)
     cluster.change(requests)
     whole_s = one_pass()
     work = [waiting for waiting in controller.status.waiting if waiting.purpose == "work"]
@@ -138,7 +146,7 @@ def time_pass(nodes, requests, policy, directory):
     assert controller.state.batches
     assert not controller.status.problems
     store.close()
-    return whole_s, quiet_s
+    return whole_s, quiet_s, looking_s
 
 
 def passes(nodes, requests, with_policies=False):
@@ -146,11 +154,12 @@ def passes(nodes, requests, with_policies=False):
     gc.freeze()  # as the controller's process does once it has started
     with tempfile.TemporaryDirectory() as directory:
         times = [time_pass(nodes, requests, policy, directory) for _ in range(REPEATS)]
-    whole_s, quiet_s = map(statistics.median, zip(*times, strict=True))
+    whole_s, quiet_s, looking_s = map(statistics.median, zip(*times, strict=True))
     peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(
         f"{nodes:,} nodes{' and policies' * with_policies}: "
         f"{whole_s * 1000:.0f} ms with {requests:,} requests, "
+        f"{looking_s * 1000:.0f} ms when consolidating, "
         f"{quiet_s * 1000:.0f} ms when quiet, {peak_mb:.0f} MB at the peak",
         flush=True,
     )

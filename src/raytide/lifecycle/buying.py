@@ -75,11 +75,12 @@ def is_collecting(draft: Draft, purchases: tuple[Purchase, ...]) -> bool:
 
 
 def _would_fit_busy_workers(draft: Draft, purchases: list[Purchase]) -> bool:
+    """Whether most of it could run on the workers that are there, once their work has ended."""
     shapes = {share.demand.shape for purchase in purchases for share in purchase.shares}
-    busy = {
-        draft.claims[c].node_type for c, n in draft.nodes.items() if n.status is NodeStatus.BUSY
-    }
-    return any(draft.types[name].fits(s) for name in busy & draft.types.keys() for s in shapes)
+    suitable = {name for name, kind in draft.types.items() if any(map(kind.fits, shapes))}
+    claims = (draft.claims[c] for c, node in draft.nodes.items() if node.status is NodeStatus.BUSY)
+    busy = [claim for claim in claims if claim.node_type in suitable]
+    return bool(busy) and _price(draft, tuple(purchases)) <= 2 * hourly_price(busy)
 
 
 def waiting_for_cheaper(draft: Draft, purchases: tuple[Purchase, ...]) -> dict[Purchase, Reason]:

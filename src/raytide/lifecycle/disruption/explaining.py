@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from raytide.lifecycle.disruption.fitting import PriceList, cheapest_price, price_list
+from raytide.lifecycle.disruption.fitting import PriceList, price_list
 from raytide.lifecycle.draft import Draft
 from raytide.model.holders import Holder, HolderKind
 from raytide.model.ray import NodeStatus, RayState
@@ -63,7 +63,7 @@ def _busy(
     parts = [activity or ("" if names else "it has work"), ", ".join(names)]
     has = dict(free)
     used = portable(tuple([(r, n - has.get(r, 0)) for r, n in total if n > has.get(r, 0)]))
-    needed, advice = cheapest_price(used, sizes), BUSY_ADVICE
+    needed, advice = sizes.cheapest(used), BUSY_ADVICE
     if needed is not None and price - needed >= 0.005:
         parts.append(
             f"{_use(total, used)} in use, {money(round(price - needed, 2))}/h more than needed"

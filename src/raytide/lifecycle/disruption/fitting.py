@@ -5,6 +5,7 @@ equal pieces that are as large as it allows, up to the size of what the worker w
 """
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -26,9 +27,6 @@ from raytide.model.resources import (
 )
 
 MAX_PIECES = 64
-
-
-PriceList = tuple[tuple[float, Amounts], ...]  # the types' prices and sizes, cheapest first
 
 
 @dataclass(slots=True)
@@ -99,36 +97,40 @@ def place(work: list[Demand], rooms: list[Room]) -> list[tuple[Room, Shape, int]
     return taken
 
 
-def cheapest_price(used: Amounts, sizes: PriceList) -> float | None:
-    """The price of the cheapest worker that holds this much."""
-    for price, size in sizes:
-        has = _as_dict(size)
-        if all(has.get(name, 0) >= amount for name, amount in used):
-            return price
-    return None
+class PriceList:
+    """The types' prices and sizes. It is compared by identity, and so is a quick key for caches."""
+
+    def __init__(self, sizes: tuple[tuple[float, Amounts], ...]) -> None:
+        self._sizes = [(price, dict(size)) for price, size in sizes]
+
+    def cheapest(self, used: Amounts) -> float | None:
+        """The price of the cheapest worker that holds this much."""
+        for price, has in self._sizes:
+            for name, amount in used:
+                if has.get(name, 0) < amount:
+                    break
+            else:
+                return price
+        return None
+
+    def worth(self, used: Amounts) -> float:
+        """What this much use would cost an hour, if one could buy any fraction of a worker."""
+        costs = []
+        for price, has in self._sizes:
+            with suppress(KeyError):  # the type lacks one of the resources
+                costs.append(price * max([amount / has[name] for name, amount in used], default=0))
+        return min(costs, default=0.0)
 
 
-@lru_cache(maxsize=1024)
-def _as_dict(size: Amounts) -> dict[str, int]:
-    return dict(size)
+_price_list = lru_cache(maxsize=16)(PriceList)
 
 
 def price_list(types: Iterable[NodeType]) -> PriceList:
-    return tuple(sorted((t.price_per_hour, t.amounts) for t in types if t.max_workers))
-
-
-def worth(used: Amounts, sizes: PriceList) -> float:
-    """What this much use would cost an hour, if one could buy any fraction of a worker."""
-    shares = (
-        price * max((amount / has[name] for name, amount in used), default=0.0)
-        for price, size in sizes
-        if (has := _as_dict(size)) and all(name in has for name, _ in used)
-    )
-    return min(shares, default=0.0)
+    return _price_list(tuple(sorted((t.price_per_hour, t.amounts) for t in types if t.max_workers)))
 
 
 def is_as_large(size: Amounts, other: Amounts) -> bool:
-    has = _as_dict(size)
+    has = dict(size)
     # The memory that Ray finds differs a little between machines of one kind.
     return all(
         has.get(name, 0) >= amount * (SAME_MEMORY_ABOVE if name in BYTE_RESOURCES else 1)

@@ -3,8 +3,10 @@
 Nothing is moved. New work goes to the open workers, and a closed one empties as its work ends.
 """
 
+from itertools import islice
+
 from raytide.lifecycle.disruption.actions import Disruption, reopen
-from raytide.lifecycle.disruption.fitting import Room, place, price_list, work_on, worth
+from raytide.lifecycle.disruption.fitting import Room, place, price_list, work_on
 from raytide.lifecycle.disruption.groups import may_close
 from raytide.model.claims import Claim, Phase
 from raytide.model.demand import Purpose
@@ -26,7 +28,7 @@ def close_underused(disruption: Disruption) -> None:
     for claim in _candidates(disruption):
         if claim.id in receivers or disruption.is_at_minimum(claim):
             continue
-        others = [room for room in rooms if _is_better(disruption, room, claim)][:MAX_ROOMS]
+        others = list(islice((r for r in rooms if _is_better(disruption, r, claim)), MAX_ROOMS))
         work = work_on(draft, claim, disruption.holders(claim))
         if not others or not may_close(disruption, claim) or not (taken := place(work, others)):
             continue
@@ -99,7 +101,7 @@ def _candidates(disruption: Disruption) -> list[Claim]:
             continue
         new_for_s = min(NEW_FOR_S, down.idle_timeout_s(claim.node_type) / 2)
         if draft.reached(claim.joined_at + new_for_s) and not disruption.is_paused(claim):
-            efficiency = worth(portable(node.used), sizes) / (claim.price_per_hour or 1.0)
+            efficiency = sizes.worth(portable(node.used)) / (claim.price_per_hour or 1.0)
             # An actor may live for ever, so its worker is better filled than closed.
             stays = _has(disruption, claim, HolderKind.ACTOR)
             ranked.append(
