@@ -15,7 +15,7 @@ from raytide.lifecycle import (
     situation,
     sizes,
 )
-from raytide.lifecycle.disruption import actions
+from raytide.lifecycle.disruption import actions, closing
 from raytide.model.claims import Phase
 from raytide.model.ledger import Ledger
 from raytide.model.policy import Policy
@@ -110,6 +110,20 @@ def launch_what_cannot_be_stored(patch):
     patch.setattr(Controller, "_act", act_regardless)
 
 
+def never_reopen(patch):
+    real = closing.due_resizes
+
+    def only_close(draft, ray):
+        return [resize for resize in real(draft, ray) if resize.closed]
+
+    patch.setattr("raytide.lifecycle.decide.due_resizes", only_close)
+
+
+def evacuate_whatever_is_there(patch):
+    for module in ("lifecycle.disruption.actions", "lifecycle.disruption.closing", "sim.ray"):
+        patch.setattr(f"raytide.{module}.may_evacuate", lambda *_, **__: True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("sabotage", "complaint"),
@@ -123,6 +137,8 @@ def launch_what_cannot_be_stored(patch):
         (ignore_the_hourly_price, "max_price_per_hour"),
         (forget_to_bill, "the ledger is short"),
         (tear_down_unasked, "a teardown had no cause"),
+        (never_reopen, "a worker stays closed"),
+        (evacuate_whatever_is_there, "an actor was disturbed"),
         (launch_what_cannot_be_stored, "launched before its commit"),
     ],
 )

@@ -20,6 +20,7 @@ from tests.support import (
     quick,
     run_until_placed,
     shape,
+    where,
 )
 
 HOUR = 3600
@@ -344,7 +345,7 @@ def sweep(gap_s, trials=16, **settings):
 
 @pytest.mark.parametrize("max_workers", [8, 32])
 @pytest.mark.parametrize(
-    ("gap_s", "trials"), [(0.1, 16), (0.5, 16), (1.0, 16), (0.3, 7), (0.9, 29)]
+    ("gap_s", "trials"), [(0.1, 16), (0.5, 16), (1.0, 16), (0.3, 7), (0.9, 29), (0.9, 32)]
 )
 def test_trials_that_trickle_in_cost_what_they_would_all_at_once(gap_s, trials, max_workers):
     cost, wait_s = sweep(gap_s, trials, max_workers=max_workers)
@@ -436,3 +437,67 @@ def test_many_workers_that_are_missed_together_lengthen_the_automatic_timeout():
         assert w.run_until(lambda tasks=tasks: tasks[-1].done, HOUR)
         w.run(280)
     assert max(task.waited_s for task in tasks) < 5
+
+
+MARKETS = {
+    "spot": kind(0.3, labels={"market": "spot"}, CPU=4),
+    "steady": kind(1.0, most=1, labels={"market": "steady"}, CPU=4),
+}
+
+
+@pytest.mark.parametrize("launched_for_it", [True, False])
+def test_work_that_selects_the_dearer_type_still_gets_its_worker(launched_for_it):
+    w, selecting = cluster(MARKETS, max_workers=20), shape(where(market="steady"), CPU=1)
+    w.cloud.weather.capacity = {"spot": 0}
+    run_until_placed(w, w.ray.submit(selecting if launched_for_it else ONE))
+    w.cloud.weather.capacity = {}
+    w.run(600)
+    assert bool(closed(w)) != launched_for_it
+    run_until_placed(w, w.ray.submit(selecting), 5)
+    assert ever_launched(w) == {"steady": 1}
+
+
+def test_at_the_limits_workers_with_actors_stay_open_for_a_group():
+    w = cluster(CPU4, max_workers=2)
+    thin_out(w, of_kind=ACTOR)
+    w.run(120)
+    run_until_placed(w, w.ray.submit_group(Strategy.STRICT_SPREAD, [shape(CPU=2)] * 2), 1)
+
+
+def test_at_the_limits_a_worker_is_replaced_so_that_ray_looks_at_a_group_again():
+    w = cluster(CPU4, max_workers=2)
+    left = thin_out(w)
+    w.run(60)
+    bundles = w.ray.submit_group(Strategy.STRICT_SPREAD, [shape(CPU=2)] * 2)
+    w.run(30)
+    assert sum(task.node.draining for task in left) == 1
+    w.ray.finish([task for task in left if task.node.draining])
+    run_until_placed(w, bundles, 200)
+
+
+def test_an_on_demand_worker_that_never_empties_is_put_to_use_again():
+    w = cluster(SPOT, minutes=5)
+    w.cloud.weather.capacity = {"spot": 0}
+    run_until_placed(w, w.ray.submit(ONE))
+    w.cloud.weather.capacity = {}
+    keep_submitting(w, ONE, 420, lambda: 60, hours=8)
+    w.run(8 * HOUR)
+    assert ever_launched(w)["spot"] < 30
+
+
+def test_spot_that_stays_sold_out_costs_few_workers_at_a_limit():
+    w, random = cluster(SPOT, minutes=5, max_workers=4), Random(0)
+    w.cloud.weather.capacity = {"spot": 0}
+    for _ in range(400):
+        w.ray.submit(ONE, 1, random.uniform(360, 3240))
+    w.run(8 * HOUR)
+    assert ever_launched(w)["steady"] <= 4 + 4
+
+
+def test_a_type_that_is_soon_needed_again_is_replaced_ever_more_rarely():
+    w = cluster(MIXED, minutes=5, policy={"consolidate": True})
+    keep_submitting(w, shape(CPU=1, GPU=1), 400, lambda: 200, hours=4)
+    w.run(60)
+    w.ray.submit(ONE, 2, kind=REPLICA)
+    w.run(4 * HOUR)
+    assert ever_launched(w).total() <= 8

@@ -17,7 +17,7 @@ from raytide.model.plan import Waiting
 from raytide.model.ray import NodeStatus, RayState
 from raytide.model.reasons import Reason, Why
 from raytide.model.text import duration
-from raytide.planning.problem import Planner, Problem, Purchase
+from raytide.planning.problem import Planner, Problem, Purchase, Solution
 
 WORK = (Purpose.WORK, Purpose.GROUP)
 QUIET_S = 1.25  # demand has stopped arriving after this long, and one reading more
@@ -108,27 +108,25 @@ def explain_waiting(waiting: Waiting, held: Mapping[Purchase, Reason]) -> Waitin
     return waiting
 
 
-def fresh_launches(draft: Draft) -> list[Claim]:
-    """Those that are queued or barely begun, so that little is lost by cancelling them."""
-
-    def is_fresh(claim: Claim) -> bool:
-        fresh_s = min(
-            max(_boot_s(draft, claim.node_type) * FRESH_SHARE_OF_BOOT, MIN_FRESH_S), MAX_FRESH_S
-        )
-        since = draft.memory.arrivals.since
-        keys = (share.request for share in claim.shares)
-        # Each cancellation restarts a boot, so the same request is not put off again and again.
-        waited_s = draft.now - min(since.get(key, draft.now) for key in keys)
-        return claim.phase is Phase.QUEUED or (
-            draft.now - claim.since < fresh_s and waited_s < 2 * fresh_s
-        )
-
+def launches_to_replan(draft: Draft, solution: Solution) -> list[Claim]:
+    """The fresh ones. If a limit holds work back, so is any that has not joined."""
+    is_limited = any(w.reason.code in (Why.AT_LIMIT, Why.OVER_BUDGET) for w in solution.waiting)
     return [
         claim
         for claim in draft.within(PENDING)
         if is_for_work(claim.shares) and not claim.replica and claim.node_type in draft.types
-        if claim.id not in draft.nodes and is_fresh(claim)
+        if claim.id not in draft.nodes and (is_limited or _is_fresh(draft, claim))
     ]
+
+
+def _is_fresh(draft: Draft, claim: Claim) -> bool:
+    """Whether it is queued or barely begun, so that little is lost by cancelling it."""
+    fresh_s = _boot_s(draft, claim.node_type) * FRESH_SHARE_OF_BOOT
+    fresh_s, since = min(max(fresh_s, MIN_FRESH_S), MAX_FRESH_S), draft.memory.arrivals.since
+    # Each cancellation restarts a boot, so the same request is not put off again and again.
+    waited_s = draft.now - min(since.get(share.request, draft.now) for share in claim.shares)
+    is_young = draft.now - claim.since < fresh_s and waited_s < 2 * fresh_s
+    return claim.phase is Phase.QUEUED or is_young
 
 
 def replan(
@@ -160,6 +158,7 @@ def replan(
     has_room = _is_within_limits(draft, present.problem, purchases, queued)
     places_more = new.unmet.total() < old.unmet.total() and not new.unmet - old.unmet
     is_cheaper = saving > hourly_price(billed) * MIN_SAVING + 1e-6 and not new.unmet - old.unmet
+    is_cheaper &= all(_is_fresh(draft, claim) for claim in cancelled)
     if not (cancelled and bought) or not (places_more or (is_cheaper and has_room)):
         return None
     for claim in cancelled:

@@ -120,7 +120,7 @@ def _purchases(
         draft.remember(spare_again_at=draft.now + SPARE_AGAIN_AFTER_S)
     closed, arrivals = draft.memory.consolidation.closures, draft.memory.arrivals
     needs_closed = bool(closed and closed.keys() & _uses(present, solution).keys())
-    fresh = [] if arrivals.is_replanned else buying.fresh_launches(draft)
+    fresh = [] if arrivals.is_replanned else buying.launches_to_replan(draft, solution)
     if not (solution.purchases or needs_closed or fresh):
         return ()
     sure = _surely_wanted(draft, ray, present, solution)

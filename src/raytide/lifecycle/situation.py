@@ -48,7 +48,7 @@ def situation(
 ) -> Situation:
     """`free` overrides what Ray reports, by node id. The claims `without` count as never made."""
     absent, extra = {claim.id for claim in without}, headroom(draft, ray)
-    passed_over = absent | _yielding(draft)
+    passed_over = absent | _yielding(draft, ray)
     claims = [claim for claim in serving(draft) if claim.id not in passed_over]
     shapes = shapes_wanted(ray, extra)
     hoped = hoped_types(draft, {name for shape in shapes for name, _ in shape.resources})
@@ -81,7 +81,7 @@ def situation(
     return Situation(problem, [members for _, members in classes], hoped)
 
 
-def _yielding(draft: Draft) -> set[str]:
+def _yielding(draft: Draft, ray: RayState) -> set[str]:
     """The closed workers that are not to be reopened, since a cheaper equal can be launched."""
     closures = {
         c: one.yields_to for c, one in draft.memory.consolidation.closures.items() if one.yields_to
@@ -100,7 +100,19 @@ def _yielding(draft: Draft) -> set[str]:
         )
 
     launchable = set(filter(can_be_launched, set(closures.values())))
-    return {claim_id for claim_id, name in closures.items() if name in launchable}
+    shapes = shapes_wanted(ray, ()) if launchable else []
+
+    def suits_the_demand(name: str, own: str) -> bool:
+        cheaper, dearer = draft.types[name], draft.types.get(own)
+        return not any(dearer and dearer.fits(s) and not cheaper.fits(s) for s in shapes)
+
+    # A floor is met by any worker that is there, open or not.
+    return {
+        claim_id
+        for claim_id, name in closures.items()
+        if name in launchable and not ray.floor
+        if suits_the_demand(name, draft.claims[claim_id].node_type)
+    }
 
 
 def _offer(

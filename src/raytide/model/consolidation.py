@@ -24,7 +24,7 @@ class Closure:
 
 @dataclass(frozen=True, slots=True)
 class Pause:
-    """A worker is left alone until then, after a try to remove it came to nothing."""
+    """A worker or a type is left alone until then, after a removal came to nothing."""
 
     until: float
     tries: int
@@ -49,10 +49,13 @@ class Regret:
 
 @dataclass(frozen=True, slots=True)
 class Consolidation:
-    closures: Mapping[str, Closure] = field(default_factory=dict)  # all of these are by claim
+    closures: Mapping[str, Closure] = field(default_factory=dict)  # by claim, as are the next two
     pauses: Mapping[str, Pause] = field(default_factory=dict)
     oversized_since: Mapping[str, float] = field(default_factory=dict)
-    resized: Mapping[str, tuple[bool, float]] = field(default_factory=dict)  # to closed, and when
+    # By type: when one of its workers was last replaced, and the pause if that proved a mistake.
+    replaced_at: Mapping[str, float] = field(default_factory=dict)
+    type_pauses: Mapping[str, Pause] = field(default_factory=dict)
+    resized: Mapping[str, tuple[bool, float]] = field(default_factory=dict)  # by claim
     regret: Regret = Regret()
     look_at: float | None = None  # when to look for workers to close; None if nothing has changed
     policy: Policy | None = None  # as it was at the last change

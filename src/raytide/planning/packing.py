@@ -55,7 +55,12 @@ class Packing:
             trial = self.copy()
             trial._place_groups([g for g in open_ if g not in together])
             bundles = [item for g in sorted(together) for item in items.groups[g][0]]
-            if not trial._place_options(items.work, bundles)[bundles].any():
+            left = trial._place_options(items.work, bundles)
+            short = [g for g in sorted(together) if left[items.groups[g][0]].any()]
+            # A group of one bundle, such as a Tune trial, is simply left out. One by one, such
+            # groups would each get the cheapest small worker, and use up the limits.
+            if all(self._wanted[items.groups[g][0]].sum() == 1 for g in short):
+                trial._place_groups(short)
                 break
         self.rack, self.refused_groups = trial.rack, trial.refused_groups
 

@@ -39,10 +39,10 @@ def _being_replaced(state: State, now: float) -> int:
     """A replica counts as one, since it is never split."""
 
     def is_out(claim: Claim) -> bool:
+        if claim.evacuation and now - claim.evacuation_at >= EVACUATION_S:
+            return False
         if claim.phase is Phase.RUNNING:
-            is_recent = now - claim.evacuation_at < EVACUATION_S
-            why = claim.evacuation and claim.evacuation.code
-            return is_recent and why is Why.CONSOLIDATION
+            return claim.evacuation is not None and claim.evacuation.code is Why.CONSOLIDATION
         if claim.phase not in LEAVING or not claim.node_id:
             return False
         is_billed = claim.reason.code is Why.CONSOLIDATION and not claim.released

@@ -29,7 +29,7 @@ STANDING = (Why.MINIMUM, Why.FLOOR, Why.SPARE)
 VOLUNTARY = (Why.DRIFT, Why.RIGHT_SIZING, Why.CONSOLIDATION)
 # By then an evacuated worker only runs its long tasks to their end, which disrupts nothing.
 EVACUATION_S = 900.0
-FIRST_PAUSE_S, AFTER_A_LAUNCH_S, LAST_PAUSE_S = 60.0, 900.0, 3600.0
+FIRST_PAUSE_S, AFTER_A_LAUNCH_S, LAST_PAUSE_S = 60.0, 900.0, 6 * 3600.0
 
 
 def disruptions_allowed(draft: Draft) -> int:
@@ -44,8 +44,10 @@ def disruptions_allowed(draft: Draft) -> int:
 
 
 def _is_out_of_service(draft: Draft, claim: Claim) -> bool:
+    if claim.evacuation and draft.reached(claim.evacuation_at + EVACUATION_S):
+        return False
     if claim.phase is Phase.RUNNING:
-        return bool(claim.evacuation) and not draft.reached(claim.evacuation_at + EVACUATION_S)
+        return claim.evacuation is not None
     if claim.released and claim.reason.code is Why.CONSOLIDATION:  # nothing has to take its place
         return False
     return claim.reason.code in (STANDING if claim.phase in PENDING else VOLUNTARY)
@@ -53,10 +55,13 @@ def _is_out_of_service(draft: Draft, claim: Claim) -> bool:
 
 def pause(draft: Draft, claim_id: str, first_s: float = FIRST_PAUSE_S) -> None:
     """Leave the worker alone for longer each time, so that nothing flaps."""
-    memory = draft.memory.consolidation
-    tries = memory.pauses[claim_id].tries + 1 if claim_id in memory.pauses else 1
-    until = draft.now + max(first_s, min(first_s * 2 ** min(tries - 1, 10), LAST_PAUSE_S))
-    remember(draft, pauses={**memory.pauses, claim_id: Pause(until, tries)})
+    pauses = draft.memory.consolidation.pauses
+    remember(draft, pauses={**pauses, claim_id: longer_pause(draft, pauses.get(claim_id), first_s)})
+
+
+def longer_pause(draft: Draft, before: Pause | None, first_s: float) -> Pause:
+    tries = before.tries + 1 if before else 1
+    return Pause(draft.now + min(first_s * 2 ** min(tries - 1, 10), LAST_PAUSE_S), tries)
 
 
 def remember(draft: Draft, **changes: Any) -> None:
@@ -134,6 +139,15 @@ class Disruption:
         types, new = self.draft.config.worker_types, list(new)
         price = sum(types[p.node_type].price_per_hour * p.count for p in new)
         return sum(p.count for p in new) <= self.problem.room and price <= self.problem.price_room
+
+    @cached_property
+    def cheapest_launch(self) -> tuple[Purchase, ...]:
+        """One worker or replica of the cheapest type that the limits allow, if any."""
+        for offer in sorted(self.problem.offers, key=lambda offer: offer.node_type.price_per_hour):
+            new = (Purchase(offer.node_type.name, offer.node_type.hosts, ()),)
+            if offer.room >= offer.node_type.hosts and self.has_room_for(new):
+                return new
+        return ()
 
     def launch_first(self, old: list[Claim], new: tuple[Purchase, ...], reason: Reason) -> None:
         """The old workers go on as they are until the new ones have joined."""

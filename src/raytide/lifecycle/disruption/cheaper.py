@@ -6,12 +6,13 @@ once spot is back. Running tasks cannot move, so a launch pays only if new work 
 
 from functools import partial
 
-from raytide.lifecycle.disruption.actions import Disruption, pause, remember
+from raytide.lifecycle.disruption.actions import Disruption, remember
 from raytide.lifecycle.disruption.fitting import is_as_large, suits, work_on
 from raytide.lifecycle.disruption.groups import may_close
+from raytide.lifecycle.disruption.regret import may_replace, note_replacing
 from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.interruptions import price_factor
-from raytide.model.claims import PENDING, Claim, Phase
+from raytide.model.claims import ALIVE, PENDING, Claim, Phase
 from raytide.model.demand import Purpose, Share
 from raytide.model.holders import HolderKind
 from raytide.model.ray import NodeStatus
@@ -46,7 +47,7 @@ def replace_with_cheaper(disruption: Disruption) -> None:
             steady_s = min(STEADY_FOR_S, disruption.down.idle_timeout_s(claim.node_type))
             is_due = (equal or draft.reached(since + steady_s)) and not disruption.is_paused(claim)
             if is_due and under_way < disruption.allowed and not disruption.has_launched:
-                under_way += _replace(disruption, claim, offer)
+                under_way += _replace(disruption, claim, offer, is_equal=bool(equal))
         if equal and not disruption.is_paused(claim) and _can_close(disruption, claim):
             text = f"new work goes to {equal}, which is as large and cheaper"
             disruption.close(claim, Reason(Why.CONSOLIDATION, text), yields_to=equal)
@@ -89,7 +90,7 @@ def _candidates(disruption: Disruption) -> list[Claim]:
         is_counted_on = any(share.purpose is not Purpose.WORK for share in shares)
         if node.status is not NodeStatus.BUSY or claim.id in closures or is_counted_on:
             continue
-        if _can_empty(disruption, claim) and not disruption.is_at_minimum(claim):
+        if can_empty(disruption, claim) and not disruption.is_at_minimum(claim):
             found.append(claim)
     return sorted(found, key=lambda claim: -claim.price_per_hour)[:MAX_CANDIDATES]
 
@@ -98,7 +99,7 @@ def _kinds(disruption: Disruption, claim: Claim) -> set[HolderKind]:
     return {holder.kind for holder in disruption.holders(claim) or ()}
 
 
-def _can_empty(disruption: Disruption, claim: Claim) -> bool:
+def can_empty(disruption: Disruption, claim: Claim) -> bool:
     kinds = _kinds(disruption, claim)
     if HolderKind.SERVE_REPLICA in kinds or not disruption.ray.can_cordon:
         return disruption.can_evacuate(claim)
@@ -141,7 +142,9 @@ def _equal_type(disruption: Disruption, claim: Claim, cheaper: list[Offer]) -> s
         disruption.draft.config.worker_types[claim.node_type].amounts
         or types[claim.node_type].amounts
     )
-    return next((name for name in names if is_as_large(types[name].amounts, own)), "")
+    equals = (name for name in names if is_as_large(types[name].amounts, own))
+    # The work that it was launched for may select labels that the other type lacks.
+    return next((n for n in equals if all(types[n].fits(s.demand.shape) for s in claim.shares)), "")
 
 
 def _cheapest_for_its_work(
@@ -157,7 +160,7 @@ def _cheapest_for_its_work(
     return None
 
 
-def _replace(disruption: Disruption, claim: Claim, offer: Offer) -> bool:
+def _replace(disruption: Disruption, claim: Claim, offer: Offer, is_equal: bool) -> bool:
     draft, name = disruption.draft, offer.node_type.name
     saving = money(claim.price_per_hour - offer.node_type.price_per_hour)
     new = (Purchase(name, 1, ()),)
@@ -165,17 +168,22 @@ def _replace(disruption: Disruption, claim: Claim, offer: Offer) -> bool:
     if disruption.has_room_for(new):
         if not (has_replicas or not disruption.ray.can_cordon or may_close(disruption, claim)):
             return False
+        if not is_equal:
+            if not may_replace(draft, claim.node_type):
+                return False
+            note_replacing(draft, claim.node_type)
         reason = Reason(Why.CONSOLIDATION, f"in place of {claim.id}, to save {saving}/h")
         disruption.launch_first([claim], new, reason)
         return True
     # At a limit the old worker has to leave first, and the queue then gets the cheapest type. If
     # that is still sold out, a boot's worth of work has been lost, so it is tried ever more rarely.
     backoff = draft.backoffs.get(name)
-    retry_at = backoff.last_at + RETRY_AFTER_S * min(backoff.streak, 3) if backoff else 0.0
+    retry_at = backoff.last_at + RETRY_AFTER_S if backoff else 0.0
     if has_replicas or not _has_queue(disruption, name) or draft.within(PENDING):
         return False
-    if not draft.reached(retry_at):
+    if any(other.evacuation for other in draft.within(ALIVE)):
         return False
-    pause(draft, claim.id)
+    if not draft.reached(retry_at) or not may_replace(draft, claim.node_type):
+        return False
     reason = Reason(Why.CONSOLIDATION, f"{name} takes its place, to save {saving}/h")
     return disruption.evacuate(claim, reason)

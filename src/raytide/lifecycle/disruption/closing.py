@@ -10,7 +10,7 @@ from raytide.lifecycle.disruption.actions import (
     remember,
     reopen,
 )
-from raytide.lifecycle.disruption.regret import leaves_at_once, note_emptied
+from raytide.lifecycle.disruption.regret import leaves_at_once, note_emptied, note_replacing
 from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.progress import Uses
 from raytide.lifecycle.scale_up import reason_for
@@ -53,6 +53,9 @@ def follow_closures(draft: Draft, ray: RayState) -> None:
             if claim_id in draft.memory.consolidation.closures:
                 reopen(draft, claim_id, grounds)
             pause(draft, claim_id, MAX_CLOSED_S)
+    for was, claim in draft.moves:  # what is launched in its place shows whether that was wise
+        if was.phase is Phase.RUNNING and claim.evacuation and not _is_ordered(claim):
+            note_replacing(draft, claim.node_type)
     memory = draft.memory.consolidation
     if memory.closures or memory.pauses:
         serving = {c.id for c in draft.within(JOINED) if c.preempt_at is None}
@@ -69,8 +72,6 @@ def follow_closures(draft: Draft, ray: RayState) -> None:
             reopen(draft, claim_id, "max_disruption is 0")
         elif draft.was_refused(claim) and claim.since > closure.since:
             reopen(draft, claim_id, claim.reason.text)
-        elif closure.yields_to:
-            continue
         elif draft.reached(closure.since + MAX_CLOSED_S):
             # It seems to stay, so it is better filled while others are closed.
             reopen(draft, claim_id, f"it has not emptied in {duration(MAX_CLOSED_S)}", MAX_CLOSED_S)

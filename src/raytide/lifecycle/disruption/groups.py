@@ -10,16 +10,20 @@ from raytide.lifecycle.disruption.actions import Disruption, remember
 from raytide.lifecycle.disruption.fitting import is_as_large
 from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.scale_up import open_claims
-from raytide.model.claims import PENDING, Claim, Phase
+from raytide.model.claims import ALIVE, LEAVING, PENDING, Claim, Phase
+from raytide.model.holders import HolderKind, may_evacuate
 from raytide.model.plan import Waiting
 from raytide.model.ray import RayState
 from raytide.model.reasons import Reason, Why
-from raytide.planning.problem import Purchase
 
 EXPECT_GROUPS_FOR_S = 24 * 3600.0
 PLACED_WITHIN_S = 5.0
 TO_RETRY = Reason(
     Why.GROUP, "so that Ray looks again at a placement group that found no open worker"
+)
+PARKED = (
+    "A placement group came while workers were closed to new work, and Ray looks at it again only "
+    "when a node joins. So a worker is launched, or one is replaced if the limits leave no room."
 )
 MAKING_ROOM = Reason(Why.MAKING_ROOM, "a worker has to join before Ray looks again at a group")
 
@@ -45,8 +49,12 @@ def may_close(disruption: Disruption, claim: Claim) -> bool:
     """The last worker of its size stays open where groups are in use, or none could be launched."""
     draft, seen_at = disruption.draft, disruption.draft.memory.consolidation.groups_seen_at
     expects_groups = seen_at is not None and draft.now - seen_at < EXPECT_GROUPS_FOR_S
-    if not expects_groups and disruption.problem.room:
+    if disruption.cheapest_launch and not expects_groups:
         return True
+    # At the limits a node can join only once another has left, which one with an actor may never.
+    kinds = {holder.kind for holder in disruption.holders(claim) or ()}
+    if not disruption.cheapest_launch and HolderKind.ACTOR in kinds:
+        return False
     closures, size = draft.memory.consolidation.closures, draft.nodes[claim.id].total
     return any(
         other.node_type == claim.node_type or is_as_large(draft.nodes[other.id].total, size)
@@ -66,16 +74,24 @@ def retry_parked_groups(
     }
     if not [group for group in with_room if draft.reached(parked[group] + PLACED_WITHIN_S)]:
         return
+    draft.problems["group"] = PARKED
     if pending := draft.within(PENDING):
         yield pending[0].id, TO_RETRY
         return
-    offers = sorted(disruption.problem.offers, key=lambda offer: offer.node_type.price_per_hour)
-    for offer in offers:
-        new = (Purchase(offer.node_type.name, offer.node_type.hosts, ()),)
-        if offer.room >= offer.node_type.hosts and disruption.has_room_for(new):
-            disruption.has_launched = True
-            yield from ((claim_id, TO_RETRY) for claim_id in open_claims(draft, new, TO_RETRY))
+    if new := disruption.cheapest_launch:
+        disruption.has_launched = True
+        yield from ((claim_id, TO_RETRY) for claim_id in open_claims(draft, new, TO_RETRY))
+    elif not draft.halt and not any(
+        c.evacuation or c.phase in LEAVING for c in draft.within(ALIVE)
+    ):
+        _make_room(disruption)
+
+
+def _make_room(disruption: Disruption) -> None:
+    units = disruption.down.least_missed_first(disruption.down.units)
+    if any(disruption.down.remove(unit, MAKING_ROOM) for unit in units):
+        return
+    for claim, *other_hosts in units:
+        has_only_tasks = may_evacuate(disruption.holders(claim) or (), moves_replicas=False)
+        if has_only_tasks and not other_hosts and disruption.evacuate(claim, MAKING_ROOM):
             return
-    if not disruption.problem.leaving and not draft.halt:
-        down = disruption.down
-        any(down.remove(unit, MAKING_ROOM) for unit in down.least_missed_first(down.units))

@@ -1,4 +1,4 @@
-"""Whether closed workers should wait out their idle timeout after all.
+"""Learns from removals that proved to be mistakes.
 
 A closed worker leaves as soon as it is empty, on the bet that no work would have come for it
 within its idle timeout. Where that bet keeps failing, as between batches that follow each other
@@ -7,7 +7,7 @@ closely, it only makes work wait for new workers.
 
 from dataclasses import replace
 
-from raytide.lifecycle.disruption.actions import remember
+from raytide.lifecycle.disruption.actions import longer_pause, remember
 from raytide.lifecycle.draft import Draft
 from raytide.model.claims import Claim
 from raytide.model.consolidation import Emptied
@@ -16,6 +16,7 @@ from raytide.model.demand import Purpose
 MAX_MISSED_SHARE = 0.3
 HALF_LIFE_S = 3 * 3600.0
 MAX_EMPTIED = 2000
+NEEDED_AGAIN_WITHIN_S = FIRST_TYPE_PAUSE_S = 1800.0
 
 
 def leaves_at_once(draft: Draft) -> bool:
@@ -29,8 +30,31 @@ def note_emptied(draft: Draft, claim: Claim, timeout_s: float) -> None:
     remember(draft, regret=replace(regret, emptied=emptied[-MAX_EMPTIED:]))
 
 
+def note_replacing(draft: Draft, name: str) -> None:
+    remember(draft, replaced_at={**draft.memory.consolidation.replaced_at, name: draft.now})
+
+
+def may_replace(draft: Draft, name: str) -> bool:
+    pause = draft.memory.consolidation.type_pauses.get(name)
+    return pause is None or draft.reached(pause.until)
+
+
+def _pause_types_that_are_needed_again(draft: Draft, launches: list[Claim]) -> None:
+    """To replace a type's worker was a mistake, if that type has to be launched soon after."""
+    memory = draft.memory.consolidation
+    for name in sorted({claim.node_type for claim in launches} & memory.replaced_at.keys()):
+        replaced_at, pauses = dict(memory.replaced_at), dict(memory.type_pauses)
+        if draft.now - replaced_at.pop(name) < NEEDED_AGAIN_WITHIN_S:
+            pauses[name] = longer_pause(draft, pauses.get(name), FIRST_TYPE_PAUSE_S)
+        else:
+            pauses.pop(name, None)
+        remember(draft, replaced_at=replaced_at, type_pauses=pauses)
+        memory = draft.memory.consolidation
+
+
 def settle_bets(draft: Draft, launches: list[Claim]) -> None:
     """An emptied worker was missed if it has been reopened, or a launch does what it could have."""
+    _pause_types_that_are_needed_again(draft, launches)
     memory = draft.memory.consolidation
     if not (regret := memory.regret).emptied:
         return

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from raytide.lifecycle.disruption.actions import Disruption, pause
-from raytide.lifecycle.disruption.cheaper import equal_type
+from raytide.lifecycle.disruption.cheaper import can_empty, equal_type
 from raytide.lifecycle.draft import Draft
 from raytide.model.claims import PENDING, Claim, Phase
 from raytide.model.demand import Purpose
@@ -52,6 +52,8 @@ def finish_swaps(disruption: Disruption) -> Iterator[tuple[str, Reason]]:
             _call_off(draft, unit)  # demand has grown, so both are needed
         elif is_for_work and not is_busy:
             _call_off(draft, unit)  # its work has ended, so neither is
+        elif is_for_work and ready and not can_empty(disruption, claim):
+            _call_off(draft, unit)  # an actor has come to it meanwhile
         elif is_for_work and ready:
             disruption.close(claim, SUPERSEDED, claim.successors, equal_type(disruption, claim))
             draft.update(claim, successors=())
