@@ -1,5 +1,6 @@
 """The chaos run on fixed seeds, and proof that its checks catch a controller that breaks a rule."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -22,6 +23,7 @@ from raytide.model.policy import Policy
 from raytide.sim import lasting, world
 from raytide.sim.chaos import Chaos
 from raytide.sim.invariants import Invariants, ViolationError
+from raytide.store import StoreError
 from tests.support import config, kind, shape
 
 
@@ -47,7 +49,8 @@ def launch_before_the_commit(patch):
     def act_then_commit(self, plan, snapshot):
         arguments = held.pop()
         act(self, plan, snapshot)
-        commit(*arguments)
+        with suppress(StoreError):
+            commit(*arguments)
 
     patch.setattr(Controller, "_act", act_then_commit)
 
@@ -110,6 +113,10 @@ def launch_what_cannot_be_stored(patch):
     patch.setattr(Controller, "_act", act_regardless)
 
 
+def follow_the_wall_clock(patch):
+    patch.setattr(Clock, "now", lambda self: self._wall())
+
+
 def never_reopen(patch):
     real = closing.due_resizes
 
@@ -137,6 +144,7 @@ def evacuate_whatever_is_there(patch):
         (ignore_the_hourly_price, "max_price_per_hour"),
         (forget_to_bill, "the ledger is short"),
         (tear_down_unasked, "a teardown had no cause"),
+        (follow_the_wall_clock, "the ledger is short"),
         (never_reopen, "a worker stays closed"),
         (evacuate_whatever_is_there, "an actor was disturbed"),
         (launch_what_cannot_be_stored, "launched before its commit"),
@@ -205,10 +213,6 @@ def stop_deciding_when_a_commit_fails(patch):
     patch.setattr(Controller, "_pass", decide_only_if_it_can_be_stored)
 
 
-def follow_the_wall_clock(patch):
-    patch.setattr(Clock, "now", lambda self: self._wall())
-
-
 GUARDS = [
     (lasting.a_type_joins_without_its_gpus, believe_the_file),
     (lasting.a_type_never_starts, retry_failed_starts_at_the_same_pace),
@@ -217,7 +221,6 @@ GUARDS = [
     (lasting.workers_join_with_nothing_free, trust_every_launch),
     (lasting.the_planner_always_raises, keep_every_worker_without_a_plan),
     (lasting.the_disk_stays_full_past_the_budget, stop_deciding_when_a_commit_fails),
-    (lasting.the_clock_is_set_back_before_the_budget_is_spent, follow_the_wall_clock),
 ]
 
 

@@ -39,7 +39,7 @@ def test_json_has_each_configs_bill_waits_and_unfinished_work(cli, files):
 
 @pytest.mark.parametrize(
     ("option", "cause"),
-    [("--preempt=10m", "keep being lost"), ("--boot=20m", "did not join Ray within 15")],
+    [("--preempt=10m", "preempted again and again"), ("--boot=20m", "did not join Ray within 15")],
 )
 def test_attempts_that_never_succeed_are_billed_and_explained(cli, files, tmp_path, option, cause):
     (tmp_path / "t.csv").write_text("submit,duration,cpu\n0,5h,1")
