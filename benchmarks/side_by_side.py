@@ -231,7 +231,7 @@ def report(folder, rival):
         ours, theirs = both = [json.loads(file.read_text()) for file in files]
         ratios.append((bill(ours) / bill(theirs), ours["run_s"] / theirs["run_s"]))
         error = simulated_workers_cost(files[0].parent) / workers_cost(ours) - 1
-        waits = [f"{one['mean_wait_s']:.1f}" for one in both if "mean_wait_s" in one]
+        waits = [f"{one['mean_wait_s']:.2f}" for one in both if "mean_wait_s" in one]
         rows.append(
             f"{workload:9}{100 * bill(ours):7.2f}{100 * bill(theirs):7.2f}{ratios[-1][0]:7.2f}"
             f"{ours['run_s']:7.0f}{theirs['run_s']:7.0f}{ratios[-1][1]:7.2f}"

@@ -217,18 +217,44 @@ def test_what_may_not_move_stays_and_its_waste_is_named(of_kind, consolidate):
     assert ("consolidate: true" in reason.advice) == (of_kind is REPLICA)
 
 
-def test_scattered_replicas_are_gathered_one_worker_at_a_time():
-    w = cluster(CPU4, minutes=5, policy={"consolidate": True})
-    replicas = w.ray.submit(ONE, 16, kind=REPLICA)
+def scatter_replicas(w, workers):
+    replicas = w.ray.submit(ONE, 4 * workers, kind=REPLICA)
     run_until_placed(w, replicas)
     for node in {replica.node for replica in replicas}:  # as if other deployments had ended
         for replica in list(node.tasks)[1:]:
             node.release(replica)
             replica.done = True
         w.ray._touch(node)
+
+
+def test_scattered_replicas_are_gathered_one_worker_at_a_time():
+    w = cluster(CPU4, minutes=5, policy={"consolidate": True})
+    scatter_replicas(w, workers=4)
     w.run(1200)
     assert machines(w) == {"cpu4": 1}
     assert ever_launched(w) == {"cpu4": 4}
+
+
+def test_a_replica_is_not_moved_to_an_idle_worker_of_the_same_price():
+    w = cluster(CPU4, minutes=5, policy={"consolidate": True})
+    replicas = w.ray.submit(ONE, 8, kind=REPLICA)
+    run_until_placed(w, replicas)
+    w.ray.finish(replicas[1:])
+    node = replicas[0].node
+    w.run(HOUR)
+    assert replicas[0].node is node
+    assert (machines(w), ever_launched(w)) == ({"cpu4": 1}, {"cpu4": 2})
+
+
+@pytest.mark.parametrize("after_s", [1, 60, 115])
+def test_no_worker_is_bought_for_a_replica_whose_room_has_been_taken(after_s):
+    w = cluster(CPU4, minutes=5, policy={"consolidate": True})
+    scatter_replicas(w, workers=2)
+    assert w.run_until(lambda: closed(w), 600)
+    w.run(after_s)
+    w.ray.submit(ONE, 3, kind=ACTOR)
+    w.run(HOUR)
+    assert ever_launched(w) == {"cpu4": 2}
 
 
 SPOT = {"spot": kind(0.3, CPU=4), "steady": kind(1.0, CPU=4)}

@@ -11,6 +11,7 @@ from raytide.lifecycle.disruption.actions import (
     reopen,
 )
 from raytide.lifecycle.disruption.regret import leaves_at_once, note_emptied, note_replacing
+from raytide.lifecycle.disruption.underuse import review_closed
 from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.progress import Uses
 from raytide.lifecycle.scale_up import reason_for
@@ -105,7 +106,7 @@ def reopen_for_unplaced(draft: Draft, waiting: tuple[Waiting, ...]) -> None:
 
 def finish_closures(disruption: Disruption) -> None:
     draft, down = disruption.draft, disruption.down
-    closures = draft.memory.consolidation.closures
+    closures, due = draft.memory.consolidation.closures, []
     for unit in [unit for unit in down.units if unit[0].id in closures] if closures else ():
         claim, closure = unit[0], closures[unit[0].id]
         if claim.id in disruption.uses:
@@ -115,7 +116,13 @@ def finish_closures(disruption: Disruption) -> None:
         elif draft.nodes[claim.id].status is NodeStatus.IDLE:
             _let_leave(disruption, claim, closure)
         elif _needs_evacuating(disruption, claim, closure):
-            disruption.evacuate(claim, closure.reason)
+            due.append(claim)
+    if due and disruption.allowed > 0:
+        # This cannot be undone, and the room for the work may have gone since the last look.
+        review_closed(disruption)
+        for claim in due:
+            if claim.id in draft.memory.consolidation.closures:
+                disruption.evacuate(claim, closures[claim.id].reason)
 
 
 def _let_leave(disruption: Disruption, claim: Claim, closure: Closure) -> None:

@@ -28,13 +28,18 @@ def close_underused(disruption: Disruption) -> None:
     for claim in _candidates(disruption):
         if claim.id in receivers or disruption.is_at_minimum(claim):
             continue
-        others = list(islice((r for r in rooms if _is_better(disruption, r, claim)), MAX_ROOMS))
+        others = _better_rooms(disruption, rooms, claim)
         work = work_on(draft, claim, disruption.holders(claim))
         if not others or not may_close(disruption, claim) or not (taken := place(work, others)):
             continue
         disruption.close(claim, FITS_ELSEWHERE)
         receivers |= {room.claim_id for room, _, _ in taken}
         rooms = [room for room in rooms if room.claim_id != claim.id]
+
+
+def review_closed(disruption: Disruption) -> None:
+    """Reopen the workers that should no longer be closed, without waiting for the next look."""
+    _follow_closed(disruption, _rooms(disruption))
 
 
 def _follow_closed(disruption: Disruption, rooms: list[Room]) -> set[str]:
@@ -44,13 +49,16 @@ def _follow_closed(disruption: Disruption, rooms: list[Room]) -> set[str]:
         claim = draft.claims[claim_id]
         if claim.phase is not Phase.RUNNING:
             continue
-        taken = place(work_on(draft, claim, disruption.holders(claim)), rooms[:MAX_ROOMS])
+        has_replicas = _has(disruption, claim, HolderKind.SERVE_REPLICA)
+        is_undecided = has_replicas and not claim.evacuation
+        others = _better_rooms(disruption, rooms, claim) if is_undecided else rooms[:MAX_ROOMS]
+        taken = place(work_on(draft, claim, disruption.holders(claim)), others)
         receivers |= {room.claim_id for room, _, _ in taken or ()} | set(closure.successors)
         if claim.evacuation or closure.is_empty:
             continue
         has_successor = any(c in draft.nodes for c in closure.successors)
         # Serve would ask for a new worker if its replicas were moved now.
-        needs_room = closure.successors or _has(disruption, claim, HolderKind.SERVE_REPLICA)
+        needs_room = closure.successors or has_replicas
         if taken is None and needs_room and not has_successor and not closure.yields_to:
             reopen(draft, claim_id, "its work no longer fits elsewhere")
         elif not may_close(disruption, claim):
@@ -114,6 +122,10 @@ def _has(disruption: Disruption, claim: Claim, kind: HolderKind) -> bool:
     return any(holder.kind is kind for holder in disruption.holders(claim) or ())
 
 
+def _better_rooms(disruption: Disruption, rooms: list[Room], claim: Claim) -> list[Room]:
+    return list(islice((room for room in rooms if _is_better(disruption, room, claim)), MAX_ROOMS))
+
+
 def _is_better(disruption: Disruption, room: Room, claim: Claim) -> bool:
     """Whether it saves money to send the claim's work there. An idle worker would have left."""
     draft = disruption.draft
@@ -122,4 +134,8 @@ def _is_better(disruption: Disruption, room: Room, claim: Claim) -> bool:
     other = draft.claims[room.claim_id]
     if draft.nodes[other.id].status is NodeStatus.BUSY or other.id in disruption.uses:
         return True
-    return other.price_per_hour <= claim.price_per_hour or disruption.down.at_minimum([other])
+    if other.price_per_hour < claim.price_per_hour or disruption.down.at_minimum([other]):
+        return True
+    # Tasks that end soon let their worker go early. Replicas would only change places.
+    is_equal = other.price_per_hour == claim.price_per_hour
+    return is_equal and not _has(disruption, claim, HolderKind.SERVE_REPLICA)
