@@ -341,3 +341,16 @@ def test_long_lived_work_on_the_only_type_is_not_paused_by_hourly_losses():
             w.cloud.stop(machine, "taken back")
         w.run(20)
         run_until_placed(w, tasks, 60)
+
+
+def test_a_launch_that_could_not_be_stored_is_not_made_once_its_work_has_gone():
+    w = quick(SPOT)
+    w.run(5)
+    w.store.is_full = True
+    tasks = w.ray.submit(shape(CPU=4), 3)
+    w.run(20)
+    w.ray.finish(tasks[1:])
+    w.run(20)
+    w.store.is_full = False
+    run_until_placed(w, tasks[:1], 40)
+    assert ever_launched(w) == {"spot": 1}

@@ -42,7 +42,10 @@ def at_home(path: str | os.PathLike[str]) -> Path:
 
 
 def parse_config(content: bytes, path: Path) -> ClusterConfig:
-    document = _cluster_file(content, path)
+    return config_of(_cluster_file(content, path), content, path)
+
+
+def config_of(document: Document, content: bytes, path: Path) -> ClusterConfig:
     # A file for another provider is best told so before anything else.
     provider, written = _provider(document), document.data
     remarks, honoured = list[str](), frozenset[str]()

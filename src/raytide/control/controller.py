@@ -88,6 +88,7 @@ class Controller:
         self._writer = reporting.StatusWriter(config, mode)
         self._recorder = Recorder()
         self._store_error = self._planner_error = ""
+        self._unsent: tuple[str, ...] = ()
         self._published: Status | None = None
         self._moving = self._cancelling = self._has_looked = False
         self.state = store.load()
@@ -177,7 +178,7 @@ class Controller:
             state=self.state,
             reading=self._observer.reading,
             listing=self._observer.listing,
-            answers=_answers(ended),
+            answers=replace(_answers(ended), unsent=self._unsent),
             in_flight=InFlight(
                 frozenset(request.token for request in self._calls.subjects(LAUNCH)),
                 frozenset(self._calls.subjects(TERMINATE)),
@@ -239,6 +240,8 @@ class Controller:
     def _act(self, plan: Plan, snapshot: Snapshot) -> None:
         start, tuning, now = self._calls.start, self._tuning, self._clock()
         # A machine whose claim is not stored could be launched twice after a crash.
+        new = (r.token for r in plan.launches if r.token not in snapshot.state.batches)
+        self._unsent = tuple(new) if self._store_error else ()
         for request in () if self._store_error else plan.launches:
             work = partial(_launch, self._provider, request)
             start(LAUNCH, request, work, now, tuning.provider_call_timeout_s)
@@ -317,4 +320,4 @@ def _answers(ended: list[Call]) -> Answers:
             refused_evacuations[call.subject] = call.value
         elif call.kind == TERMINATE:
             terminations |= dict.fromkeys(call.subject, call.error)
-    return Answers(launches, refused_drains, refused_evacuations, terminations)
+    return Answers(launches, refused_drains, refused_evacuations, terminations=terminations)

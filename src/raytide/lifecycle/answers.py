@@ -11,6 +11,7 @@ from raytide.model.provider import LaunchResult, Outcome
 from raytide.model.reasons import Reason, SharedLimit, Why
 
 NO_ANSWER = LaunchResult(Outcome.UNKNOWN, detail="the provider did not answer for this worker")
+UNSENT = Reason(Why.NOT_STORED, "its launch could not be stored")
 REFUSALS = {
     Outcome.NO_CAPACITY: Reason(Why.SOLD_OUT, "no capacity", ROOM_ADVICE),
     Outcome.OVER_QUOTA: Reason(
@@ -30,6 +31,8 @@ def take_answers(draft: Draft) -> None:
     for token, results in answers.launches.items():
         if batch := draft.batches.get(token):
             _take_launch(draft, batch, results)
+    for token in answers.unsent:
+        _withdraw(draft, token)
     for claim_id, grounds in answers.refused_drains.items():
         claim = draft.claims.get(claim_id)
         if claim and claim.phase is Phase.DRAINING:
@@ -38,6 +41,14 @@ def take_answers(draft: Draft) -> None:
         claim = draft.claims.get(claim_id)
         if claim and claim.phase is Phase.TERMINATING:
             _take_termination(draft, claim, error)
+
+
+def _withdraw(draft: Draft, token: str) -> None:
+    """No provider has heard of the batch. By the time the store works, other workers may suit."""
+    batch = draft.batches.pop(token, None)
+    for claim_id in batch.request.claim_ids if batch else ():
+        claim = draft.move(draft.claims[claim_id], Phase.ENDED, reason=UNSENT, shares=())
+        draft.tell(EventKind.CANCEL, claim, UNSENT.text)
 
 
 def return_to_service(draft: Draft, claim: Claim, text: str) -> None:

@@ -117,6 +117,7 @@ class Answers:
     launches: Mapping[str, Mapping[str, LaunchResult]] = field(default_factory=dict)  # by batch
     refused_drains: Mapping[str, str] = field(default_factory=dict)  # by claim
     refused_evacuations: Mapping[str, str] = field(default_factory=dict)  # by claim
+    unsent: tuple[str, ...] = ()  # new batches that could not be stored, and so were not launched
     terminations: Mapping[str, str] = field(default_factory=dict)  # by claim: the error, if any
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from raytide.config.load import parse_config
+from raytide.config.document import Document
+from raytide.config.load import config_of
 from raytide.model.claims import ALIVE
 from raytide.model.config import ClusterConfig
 from raytide.model.demand import Demand, Shape, Strategy
@@ -271,7 +272,9 @@ class Chaos:
         return self.world.cloud.create(self.world.config.worker_types["small"], tags)
 
     def _config(self) -> ClusterConfig:
-        return parse_config(json.dumps(self._file).encode(), Path("chaos.yaml"))
+        content, path = json.dumps(self._file).encode(), Path("chaos.yaml")
+        # To parse it as YAML would take a sixth of a run's time.
+        return config_of(Document(str(path), json.loads(content)), content, path)
 
     def _tell(self, text: str) -> None:
         self.story.append((self.world.timeline.now, text))
