@@ -16,7 +16,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 from raytide.sim.chaos import Chaos
 from raytide.sim.world import START
 
-logging.disable(logging.WARNING)  # the calls that fail on purpose
+logging.disable(logging.ERROR)  # the calls and the plans that fail on purpose
 
 
 def attempt(seed):
@@ -55,8 +55,11 @@ def main():
     failed, total = 0, Counter()
     with multiprocessing.Pool() as pool:
         seeds = range(options.first, options.first + options.seeds)
-        for failure, tally in pool.imap_unordered(attempt, seeds, chunksize=10):
+        results = pool.imap_unordered(attempt, seeds, chunksize=10)
+        for done, (failure, tally) in enumerate(results, 1):
             total += tally
+            if done % 500 == 0:
+                print(f"{done:,} seeds have run", file=sys.stderr, flush=True)
             if failure:
                 failed += 1
                 print(failure, flush=True)

@@ -30,7 +30,7 @@ DEPARTURES_EVERY_S = 15.0  # those closer together share one entry, which bounds
 UNKNOWN_BOOT_S = 90.0
 # What it is taken to cost that work waits for a boot: a multiple of the worker's price, and a sum
 # for each hour whatever the worker, which together come to no more than a higher multiple.
-WAITING_TIMES_PRICE, WAITING_PER_HOUR, MAX_WAIT_FACTOR = 3.0, 3.0, 7.0
+WAITING_TIMES_PRICE, WAITING_PER_HOUR, MAX_WAIT_FACTOR = 1.5, 0.5, 7.0
 
 
 def follow_idle_spells(draft: Draft) -> None:

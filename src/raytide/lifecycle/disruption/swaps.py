@@ -42,7 +42,8 @@ def finish_swaps(disruption: Disruption) -> Iterator[tuple[str, Reason]]:
         successors = [draft.claims[c] for claim in unit for c in claim.successors]
         if not successors:
             continue
-        claim, ready = unit[0], all(one.phase is Phase.RUNNING for one in successors)
+        claim = next(host for host in unit if host.successors)
+        ready = all(one.phase is Phase.RUNNING for one in successors)
         is_busy = draft.nodes[claim.id].status is NodeStatus.BUSY
         shares = [share for host in unit for share in uses.get(host.id, ())]
         is_for_work = _is_for_its_work(draft, claim)
