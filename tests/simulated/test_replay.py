@@ -125,13 +125,13 @@ def test_the_store_stops_growing_within_a_month_and_its_history_still_replays(
     replay = replay_of(config(TYPES), some_trace(0, count=240, span_s=30 * 86400), BOOT, 0)
     world = replay.world
     world.store = store = sqlite.SqliteStore(tmp_path / "s.db")
-    store._db.execute("PRAGMA synchronous = OFF")
+    store._database.connection.execute("PRAGMA synchronous = OFF")
     world.tuning = replace(world.tuning, tick_s=3600)
     world.crash(down_s=0)
     pages = []
     for _ in range(3):
         world.run(10 * 86400)
-        pages.append(store._db.execute("PRAGMA page_count").fetchone()[0])
+        pages.append(store._database.connection.execute("PRAGMA page_count").fetchone()[0])
     assert len(world.cloud.history) > 300
     assert len(store.load().claims) < 10
     assert pages[2] <= pages[1] + 2
