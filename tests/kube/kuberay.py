@@ -35,8 +35,10 @@ def install_crds():
 
 
 def use_kuberays_crds():
-    for file in SAMPLES.glob("kuberay/crds/*.yaml"):
-        run("kubectl", "replace", "-f", file)
+    """In place of ours, so only those that we have too."""
+    for plural in ("rayclusters", "rayjobs"):
+        for file in SAMPLES.glob(f"kuberay/crds/*{plural}*.yaml"):
+            run("kubectl", "replace", "-f", file)
 
 
 def remove_crds():

@@ -14,9 +14,9 @@ from raytide.kube.login import Login
 from raytide.store.configmap import ConfigMapStore
 from tests import manifests
 from tests.kube import stand_in
+from tests.kube.kuberay import use_kuberays_crds
 from tests.kube.process import Operator
 from tests.kube.space import Space, run
-from tests.manifests import SAMPLES
 
 
 def template(**options):
@@ -34,9 +34,7 @@ def cluster(name, *groups, **fields):
 @pytest.fixture(scope="module")
 def operator(tmp_path_factory):
     operator = Operator(Space(), tmp_path_factory.mktemp("operator"))
-    for plural in ("rayclusters", "rayjobs"):
-        for file in SAMPLES.glob(f"kuberay/crds/*{plural}*.yaml"):
-            run("kubectl", "replace", "-f", file)
+    use_kuberays_crds()
     operator.start()
     yield operator
     operator.stop()
