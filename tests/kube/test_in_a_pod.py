@@ -19,7 +19,7 @@ OPERATOR_IMAGE = os.environ.get("RAYTIDE_TEST_OPERATOR_IMAGE", IMAGE)
 # Holds a worker until it reads a line, and then shows that its actor has lived all along.
 WORK = """
 import os, ray
-ray.init(logging_level="ERROR")
+ray.init("127.0.0.1:6379", logging_level="ERROR")
 actor = ray.remote(num_cpus=1)(type("A", (), {"pid": lambda self: os.getpid()})).remote()
 pid = ray.get(actor.pid.remote())
 print("holding")
