@@ -53,9 +53,10 @@ class Site:
 
     def start(self):
         self.head_id = self.link.read().head_id
-        self.add("a")
+        # On Ray 2.46 a driver attaches to any node of this machine, so it comes before the worker.
         self.driver, _ = self.ray.driver()
         self.driver.do(WORK)
+        self.add("a")
 
     def add(self, name):
         self.ray.add_worker(CPU=2, **{name: 9})
