@@ -96,12 +96,14 @@ def test_a_zero_cpu_actor_and_an_object_each_keep_their_node(cluster, driver):
     assert driver.get("node_type.options(num_cpus=4).remote()") == "cheap"
     cluster.wait_for_workers(("special", "busy"), ("zoned", "busy"))
     assert set(cluster.raylets()) == held
-    cluster.wait(
-        lambda: (
-            {node["type"]: node["reason"] for node in cluster.status()["nodes"]}
-            == {"special": "holding objects", "zoned": "running tasks or actors"}
+
+    def names_the_holders():
+        reasons = {node["type"]: node["reason"] for node in cluster.status()["nodes"]}
+        return reasons["special"].startswith("holding objects;") and reasons["zoned"].startswith(
+            "running tasks or actors; actor Actor of job "
         )
-    )
+
+    cluster.wait(names_the_holders)
     assert driver.get("actor.pid.remote()") == pid
     assert driver.do("result = len(ray.get(big))") == 2**20
 
