@@ -1,5 +1,6 @@
 """Draws each trace's bills against its waits, as one SVG."""
 
+import math
 from xml.sax.saxutils import escape
 
 COLUMNS, WIDTH, HEIGHT = 4, 250, 215
@@ -24,16 +25,17 @@ def _text(x, y, words, anchor="start", fill="#222"):
 def _panel(title, contenders):
     points = {name: figures for name, figures in contenders.items() if name in LABELS}
     longest_s = max(figures["wait"] for figures in points.values()) * 1.1
-    highest = max(figures["ratio"] for figures in points.values()) * 1.1
+    ratios = [figures["ratio"] for figures in points.values()]
+    lowest, highest = math.floor(min(ratios) * 10) / 10, math.ceil(max(ratios) * 10) / 10
 
     def x(wait_s):
         return LEFT + wait_s / longest_s * (WIDTH - LEFT - RIGHT)
 
     def y(ratio):
-        return HEIGHT - BOTTOM - ratio / highest * (HEIGHT - TOP - BOTTOM)
+        return HEIGHT - BOTTOM - (ratio - lowest) / (highest - lowest) * (HEIGHT - TOP - BOTTOM)
 
     yield _text(LEFT, 16, title)
-    for ratio in (0, 0.5, 1):
+    for ratio in sorted({lowest, 1, highest}):
         yield f'<path d="M{LEFT} {y(ratio):.0f}H{WIDTH - 10}" stroke="#ccc"/>'
         yield _text(LEFT - 5, y(ratio) + 4, f"{ratio:g}", "end")
     for wait_s in (0, round(longest_s / 2), round(longest_s)):
@@ -41,8 +43,8 @@ def _panel(title, contenders):
     for name, figures in points.items():
         (label, colour), at = LABELS[name], (x(figures["wait"]), y(figures["ratio"]))
         yield f'<circle cx="{at[0]:.0f}" cy="{at[1]:.0f}" r="3.5" fill="{colour}"/>'
-        if colour == OURS or name == "ray-packed":
-            yield _text(at[0] - 6, at[1] + 4 + 5 * (name == "auto"), label, "end", colour)
+        if name in ("raytide", "ray-packed"):
+            yield _text(at[0] - 6, at[1] + 4, label, "end", colour)
         else:
             yield _text(at[0] + 6, at[1] + 4, label, fill=colour)
 
