@@ -34,6 +34,11 @@ def test_safe_under_faults_and_settled_once_they_stop(seed):
     Chaos(seed).run()
 
 
+@pytest.mark.parametrize("seed", [2283, 3401])
+def test_workers_that_are_smaller_than_their_type_do_not_make_right_sizing_flap(seed):
+    Chaos(seed).run()
+
+
 def test_a_seed_replays_exactly():
     first, second = Chaos(7), Chaos(7)
     first.run()

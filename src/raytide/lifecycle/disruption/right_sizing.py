@@ -16,7 +16,7 @@ from raytide.lifecycle.scale_down import ScaleDown
 from raytide.lifecycle.scale_up import MIN_SAVING
 from raytide.lifecycle.situation import Situation, serving
 from raytide.model.claims import JOINED, hourly_price
-from raytide.model.demand import Purpose
+from raytide.model.demand import Purpose, Share
 from raytide.model.reasons import Reason, Why
 from raytide.model.text import money, plural
 from raytide.planning.problem import Planner, Problem, Purchase, Solution
@@ -96,7 +96,7 @@ class RightSizing:
         wanted = [(p.node_type, p.shares) for p in solution.purchases for _ in range(p.count)]
         old, staying = [], {}
         for unit in sorted(units, key=hourly_price):
-            same = [one for one in wanted if one[0] == unit[0].node_type][: len(unit)]
+            same = [one for one in wanted if self._can_be(unit, *one)][: len(unit)]
             if len(same) < len(unit):
                 old.append(unit)
                 continue
@@ -107,6 +107,19 @@ class RightSizing:
         before = sum(map(hourly_price, old))
         saves = before > 0 and self._price_of(new) <= before * (1 - MIN_SAVING)
         return Swap(old, new, staying) if saves else None
+
+    def _can_be(self, unit: Unit, name: str, shares: tuple[Share, ...]) -> bool:
+        """Whether it can stand for a worker of the new plan. It may be smaller than its type."""
+        draft = self._draft
+        if name != unit[0].node_type:
+            return False
+        sizes = (replace(draft.types[name], amounts=draft.nodes[c.id].total) for c in unit)
+        purposes = {share.purpose for share in shares}  # a floor may overlap the other shares
+        return all(
+            size.holds(share for share in shares if share.purpose is purpose)
+            for size in sizes
+            for purpose in purposes
+        )
 
     def _without(self, units: list[Unit]) -> Problem:
         """As if they, and the workers that nothing counts on, were gone."""
