@@ -156,12 +156,8 @@ class Controller:
     def _take(self, call: Call) -> bool:
         if call.kind in (READ, LIST):
             return self._observer.take(call) or (call.kind == READ and self._cancelling)
-        if call.error and call.kind in (
-            DRAIN,
-            EVACUATE,
-            RESIZE,
-            REPORT,
-        ):  # the others show as events
+        # The failures of the other calls show as events.
+        if call.error and call.kind in (DRAIN, EVACUATE, RESIZE, REPORT):
             self._log.warning("a %s failed: %s", call.kind, call.error)
         if call.kind == REPORT:
             self._reported = None if call.error else call.subject

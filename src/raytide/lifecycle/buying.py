@@ -9,21 +9,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from raytide.lifecycle.draft import Draft
-from raytide.lifecycle.scale_up import preferred_type
+from raytide.lifecycle.scale_up import preferred_type, price_of
 from raytide.lifecycle.situation import Situation
 from raytide.model.claims import PENDING, Claim, Phase, hourly_price
-from raytide.model.demand import Purpose, Share
+from raytide.model.demand import WORK, Share
+from raytide.model.observed import UNKNOWN_BOOT_S
 from raytide.model.plan import Waiting
 from raytide.model.ray import NodeStatus, RayState
 from raytide.model.reasons import Reason, Why
 from raytide.model.text import duration
 from raytide.planning.problem import Planner, Problem, Purchase, Solution
 
-WORK = (Purpose.WORK, Purpose.GROUP)
 QUIET_S = 1.25  # demand has stopped arriving after this long, and one reading more
 MIN_COLLECT_S, MAX_COLLECT_S, COLLECT_SHARE_OF_BOOT = 2.5, 10.0, 0.15
 MIN_FRESH_S, MAX_FRESH_S, FRESH_SHARE_OF_BOOT = 2.5, 30.0, 0.25
-UNKNOWN_BOOT_S = 90.0
 MIN_SAVING = 0.1  # of the price of the machines that are cancelled, which are billed a little
 REPLANNED = Reason(Why.UNNEEDED, "other workers suit the demand better now")
 
@@ -80,7 +79,7 @@ def _would_fit_busy_workers(draft: Draft, purchases: list[Purchase]) -> bool:
     suitable = {name for name, kind in draft.types.items() if any(map(kind.fits, shapes))}
     claims = (draft.claims[c] for c, node in draft.nodes.items() if node.status is NodeStatus.BUSY)
     busy = [claim for claim in claims if claim.node_type in suitable]
-    return bool(busy) and _price(draft, tuple(purchases)) <= 2 * hourly_price(busy)
+    return bool(busy) and price_of(draft, tuple(purchases)) <= 2 * hourly_price(busy)
 
 
 def waiting_for_cheaper(draft: Draft, purchases: tuple[Purchase, ...]) -> dict[Purchase, Reason]:
@@ -152,7 +151,7 @@ def replan(
     cancelled = [claim for claims in spare.values() for claim in claims]
     billed = [claim for claim in cancelled if claim.phase is not Phase.QUEUED]
     purchases = tuple(Purchase(name, count, shares) for (name, shares), count in bought.items())
-    saving = hourly_price(cancelled) + _price(draft, old.purchases) - _price(draft, purchases)
+    saving = hourly_price(cancelled) + price_of(draft, old.purchases) - price_of(draft, purchases)
     # A machine counts toward the limits until it is proven gone.
     queued = [claim for claim in cancelled if claim.phase is Phase.QUEUED]
     has_room = _is_within_limits(draft, present.problem, purchases, queued)
@@ -168,10 +167,6 @@ def replan(
     return purchases if has_room else ()
 
 
-def _price(draft: Draft, purchases: tuple[Purchase, ...]) -> float:
-    return sum(draft.types[p.node_type].price_per_hour * p.count for p in purchases)
-
-
 def _is_within_limits(
     draft: Draft, problem: Problem, purchases: tuple[Purchase, ...], freed: list[Claim]
 ) -> bool:
@@ -181,5 +176,5 @@ def _is_within_limits(
     return (
         not -room
         and sum(purchase.count for purchase in purchases) <= problem.room + len(freed)
-        and _price(draft, purchases) <= problem.price_room + hourly_price(freed)
+        and price_of(draft, purchases) <= problem.price_room + hourly_price(freed)
     )

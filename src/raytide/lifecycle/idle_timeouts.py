@@ -13,8 +13,7 @@ from typing import Any
 
 from raytide.lifecycle.draft import Draft
 from raytide.model.claims import Claim, Phase
-from raytide.model.demand import Purpose
-from raytide.model.observed import IdleSpells
+from raytide.model.observed import UNKNOWN_BOOT_S, IdleSpells
 from raytide.model.ray import NodeStatus
 from raytide.model.reasons import Why
 from raytide.model.text import duration, money
@@ -27,7 +26,6 @@ OTHER_TYPES_WEIGHT = 4.0  # all the other types' spells together count as this m
 HALF_LIFE_S = 24 * 3600.0
 SHORTEST_SPELL_S = 5.0  # a shorter one is only the gap between two tasks
 DEPARTURES_EVERY_S = 15.0  # those closer together share one entry, which bounds the entries
-UNKNOWN_BOOT_S = 90.0
 # What it is taken to cost that work waits for a boot: a multiple of the worker's price, and a sum
 # for each hour whatever the worker, which together come to no more than a higher multiple.
 WAITING_TIMES_PRICE, WAITING_PER_HOUR, MAX_WAIT_FACTOR = 1.5, 0.5, 7.0
@@ -67,9 +65,7 @@ def follow_idle_spells(draft: Draft) -> None:
 def note_returns(draft: Draft, launches: list[Claim]) -> None:
     """A launch ends the spell of a worker that has left, if that one could have done the work."""
     for claim in launches:
-        shapes = [
-            s.demand.shape for s in claim.shares if s.purpose in (Purpose.WORK, Purpose.GROUP)
-        ]
+        shapes = claim.work_shapes
         names = [
             name
             for name, seen in draft.observed.items()

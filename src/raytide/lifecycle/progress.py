@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from raytide.lifecycle.draft import Draft
 from raytide.model.claims import LEAVING, PENDING, Claim, Phase
-from raytide.model.demand import Demand, Purpose, Share, request_key
+from raytide.model.demand import WORK, Demand, Purpose, Share, request_key
 from raytide.model.observed import Stall
 from raytide.model.plan import EventKind, Waiting
 from raytide.model.ray import NodeStatus, RayState
@@ -20,7 +20,6 @@ from raytide.model.text import duration
 PLACEMENT_PATIENCE_S = 120.0
 FIRST_STALL_S, LAST_STALL_S = 1800.0, 24 * 3600.0
 MAX_UNUSED_ROUNDS = 3
-WORK = (Purpose.WORK, Purpose.GROUP)
 STALL_ADVICE = (
     "It may ask for something that Ray does not report, such as a NodeLabelSchedulingStrategy "
     "(use label_selector instead). Otherwise see the logs of its driver."

@@ -51,6 +51,11 @@ def open_claims(
     return tuple(ids)
 
 
+def price_of(draft: Draft, purchases: tuple[Purchase, ...]) -> float:
+    types = draft.config.worker_types
+    return sum(types[p.node_type].price_per_hour * p.count for p in purchases)
+
+
 def preferred_type(draft: Draft, bought: NodeType, shares: tuple[Share, ...]) -> str:
     """The cheapest of the failing types that would have held the same, for much less."""
 

@@ -146,6 +146,10 @@ def _lacking(expected: Amounts, found: Amounts) -> Amounts:
     return tuple((r, n) for r, n in portable(expected) if not _is_about(r, has.get(r, 0), n))
 
 
+def is_as_large(size: Amounts, other: Amounts) -> bool:
+    return not _lacking(other, size)
+
+
 def _common_labels(
     declared: NodeType, seen: ObservedType, nodes: list[RayNode]
 ) -> tuple[tuple[str, str], ...]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
-from raytide.model.demand import Share
+from raytide.model.demand import WORK, Shape, Share
 from raytide.model.provider import LaunchRequest, Queue
 from raytide.model.reasons import Reason
 
@@ -67,6 +67,11 @@ class Claim:
     queued_at: float = 0.0  # when it entered that queue
     queued_s: float = 0.0  # how long it had waited in queues before that
     unready_since: float | None = None  # by its provider's account, while it is alive in Ray
+
+    @property
+    def work_shapes(self) -> list[Shape]:
+        """Of the tasks, actors and bundles that it was launched for."""
+        return [share.demand.shape for share in self.shares if share.purpose in WORK]
 
     def time_in_queues_s(self, now: float) -> float:
         return self.queued_s + (now - self.queued_at if self.queue else 0.0)

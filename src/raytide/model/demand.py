@@ -94,6 +94,8 @@ class Purpose(StrEnum):
     REPLACEMENT = "replacement"  # room for the work on a node that is being preempted
 
 
+WORK = (Purpose.WORK, Purpose.GROUP)  # what waits to run, unlike room that is only kept
+
 # What is printed after a request to say whose it is. `plan --demand` reads it back.
 PURPOSE_NOTES = {
     Purpose.FLOOR: " (request_resources)",

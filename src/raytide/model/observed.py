@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from raytide.model.resources import Amounts, Labels
 
+UNKNOWN_BOOT_S = 90.0  # assumed for a type until one of its workers has joined
+
 
 @dataclass(frozen=True, slots=True)
 class IdleSpells:

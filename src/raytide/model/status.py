@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from raytide.model.claims import PENDING
-from raytide.model.demand import Purpose
+from raytide.model.demand import WORK
 from raytide.model.floor import Floor
 from raytide.model.plan import Waiting
 from raytide.model.reasons import Reason, Why
@@ -52,7 +52,7 @@ def infeasible_requests(status: Status) -> dict[str, str]:
     """Work that no node type can ever take: each request, and a sentence about it."""
     found = {}
     for waiting in status.waiting:
-        is_work = waiting.purpose in (Purpose.WORK, Purpose.GROUP)
+        is_work = waiting.purpose in WORK
         if is_work and waiting.reason.code is Why.NO_TYPE_FITS:
             request = _request(waiting)
             found[request] = f"a request for {request} can never run: {waiting.reason.text}"
@@ -62,7 +62,7 @@ def infeasible_requests(status: Status) -> dict[str, str]:
 def hopeless_requests(status: Status) -> dict[str, tuple[int, str]]:
     """Work that waits until the config is changed: each request, how many, and a sentence."""
     infeasible, found = infeasible_requests(status), dict[str, tuple[int, str]]()
-    for waiting in (w for w in status.waiting if w.purpose in (Purpose.WORK, Purpose.GROUP)):
+    for waiting in (w for w in status.waiting if w.purpose in WORK):
         request, reason = _request(waiting), waiting.reason
         text = infeasible.get(request)
         if reason.code is Why.OVER_BUDGET and not _may_get_room(status, waiting):

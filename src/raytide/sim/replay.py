@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from raytide.lifecycle.idle_timeouts import TIMEOUTS_S
 from raytide.model.config import ClusterConfig
-from raytide.model.demand import Purpose
+from raytide.model.demand import WORK
 from raytide.model.reasons import SERVED, Why
 from raytide.model.trace import Trace
 from raytide.model.tuning import Tuning
@@ -23,7 +23,6 @@ MAX_TRIES = 3
 MAX_COOL_DOWN_S = 3600.0
 LEAVING_S = 30.0
 STRIDE_S = 10.0
-WORK = (Purpose.WORK, Purpose.GROUP)
 TRYING = (*SERVED, Why.START_FAILED, Why.NO_PROGRESS)
 
 

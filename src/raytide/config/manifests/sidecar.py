@@ -57,8 +57,14 @@ def sidecar_config(spec: ClusterSpec, name: str) -> ClusterConfig:
     # KubeRay starts the pods, so what we would have added to them is left for the user to add.
     where = "in the `env` of each group's Ray container, above all the head's"
     advice = packing_advice(PACKING, where) if is_packed_by_us(config.head) else ""
-    config = replace(config, warnings=warnings, placement_advice=advice)
-    return replace(config, name=name, worker_types=types, provider="kuberay")
+    return replace(
+        config,
+        name=name,
+        worker_types=types,
+        provider="kuberay",
+        warnings=warnings,
+        placement_advice=advice,
+    )
 
 
 def _only(fields: object, keys: tuple[str, ...]) -> Json:

@@ -6,7 +6,6 @@ has no deadline. That cannot be undone, but it also holds under a backlog and mo
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -15,10 +14,10 @@ from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.progress import Uses
 from raytide.lifecycle.replicas import Unit
 from raytide.lifecycle.scale_down import ScaleDown
-from raytide.lifecycle.scale_up import open_claims
+from raytide.lifecycle.scale_up import open_claims, price_of
 from raytide.model.claims import ALIVE, PENDING, Claim, Phase
 from raytide.model.consolidation import Closure, Pause
-from raytide.model.holders import Holder, may_evacuate
+from raytide.model.holders import Holder, HolderKind, may_evacuate
 from raytide.model.plan import EventKind
 from raytide.model.ray import RayState
 from raytide.model.reasons import Reason, Why
@@ -93,6 +92,9 @@ class Disruption:
     def holders(self, claim: Claim) -> tuple[Holder, ...] | None:
         return None if self.ray.holders is None else self.ray.holders.get(claim.node_id)
 
+    def holds(self, claim: Claim, kind: HolderKind) -> bool:
+        return any(holder.kind is kind for holder in self.holders(claim) or ())
+
     def is_paused(self, claim: Claim) -> bool:
         pause = self.draft.memory.consolidation.pauses.get(claim.id)
         return pause is not None and not self.draft.reached(pause.until)
@@ -135,9 +137,8 @@ class Disruption:
             self.down.let_go([claim], reason)
         return evacuates
 
-    def has_room_for(self, new: Iterable[Purchase]) -> bool:
-        types, new = self.draft.config.worker_types, list(new)
-        price = sum(types[p.node_type].price_per_hour * p.count for p in new)
+    def has_room_for(self, new: tuple[Purchase, ...]) -> bool:
+        price = price_of(self.draft, new)
         return sum(p.count for p in new) <= self.problem.room and price <= self.problem.price_room
 
     @cached_property

@@ -7,11 +7,12 @@ once spot is back. Running tasks cannot move, so a launch pays only if new work 
 from functools import partial
 
 from raytide.lifecycle.disruption.actions import Disruption, remember
-from raytide.lifecycle.disruption.fitting import is_as_large, suits, work_on
+from raytide.lifecycle.disruption.fitting import suits, work_on
 from raytide.lifecycle.disruption.groups import may_close
 from raytide.lifecycle.disruption.regret import may_replace, note_replacing
 from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.interruptions import price_factor
+from raytide.lifecycle.sizes import is_as_large
 from raytide.model.claims import ALIVE, PENDING, Claim, Phase
 from raytide.model.demand import Purpose, Share
 from raytide.model.holders import HolderKind
@@ -95,15 +96,10 @@ def _candidates(disruption: Disruption) -> list[Claim]:
     return sorted(found, key=lambda claim: -claim.price_per_hour)[:MAX_CANDIDATES]
 
 
-def _kinds(disruption: Disruption, claim: Claim) -> set[HolderKind]:
-    return {holder.kind for holder in disruption.holders(claim) or ()}
-
-
 def can_empty(disruption: Disruption, claim: Claim) -> bool:
-    kinds = _kinds(disruption, claim)
-    if HolderKind.SERVE_REPLICA in kinds or not disruption.ray.can_cordon:
+    if disruption.holds(claim, HolderKind.SERVE_REPLICA) or not disruption.ray.can_cordon:
         return disruption.can_evacuate(claim)
-    return HolderKind.ACTOR not in kinds
+    return not disruption.holds(claim, HolderKind.ACTOR)
 
 
 def _gets_new_work(disruption: Disruption, claim: Claim) -> bool:
@@ -113,7 +109,7 @@ def _gets_new_work(disruption: Disruption, claim: Claim) -> bool:
     is_recent = started_at > max(draft.now - RECENT_WORK_S, claim.joined_at + FIRST_WORK_S)
     # Under a steady queue nothing shows that tasks come and go, so a stand-in is simply tried.
     is_under_queue = bool(claim.stands_in_for) and _has_queue(disruption, claim.node_type)
-    return is_recent or is_under_queue or HolderKind.SERVE_REPLICA in _kinds(disruption, claim)
+    return is_recent or is_under_queue or disruption.holds(claim, HolderKind.SERVE_REPLICA)
 
 
 def _has_queue(disruption: Disruption, name: str) -> bool:
@@ -164,7 +160,7 @@ def _replace(disruption: Disruption, claim: Claim, offer: Offer, is_equal: bool)
     draft, name = disruption.draft, offer.node_type.name
     saving = money(claim.price_per_hour - offer.node_type.price_per_hour)
     new = (Purchase(name, 1, ()),)
-    has_replicas = HolderKind.SERVE_REPLICA in _kinds(disruption, claim)
+    has_replicas = disruption.holds(claim, HolderKind.SERVE_REPLICA)
     if disruption.has_room_for(new):
         if not (has_replicas or not disruption.ray.can_cordon or may_close(disruption, claim)):
             return False

@@ -143,7 +143,7 @@ def _needs_evacuating(disruption: Disruption, claim: Claim, closure: Closure) ->
     draft = disruption.draft
     if not disruption.can_evacuate(claim):
         return False
-    if any(h.kind is HolderKind.SERVE_REPLICA for h in disruption.holders(claim) or ()):
+    if disruption.holds(claim, HolderKind.SERVE_REPLICA):
         # The load has to stay low for a while, since this cannot be undone.
         steady_s = min(MOVE_REPLICAS_AFTER_S, draft.types[claim.node_type].idle_timeout_s)
         return bool(closure.successors) or draft.reached(closure.since + steady_s)

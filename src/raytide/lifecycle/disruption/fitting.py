@@ -10,14 +10,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from raytide.lifecycle.draft import Draft
-from raytide.lifecycle.sizes import SAME_MEMORY_ABOVE
 from raytide.model.claims import Claim
 from raytide.model.config import NodeType
-from raytide.model.demand import Constraint, Demand, Shape, selects
+from raytide.model.demand import Demand, Shape, selects
 from raytide.model.holders import Holder, HolderKind
 from raytide.model.policy import GpuNodes
 from raytide.model.resources import (
-    BYTE_RESOURCES,
     CPU,
     GPU,
     UNIT,
@@ -70,13 +68,9 @@ def _in_pieces(used: Amounts, claim: Claim) -> Demand:
     if have.get(GPU, 0) > UNIT:
         count = min(count, have[GPU] // UNIT)
     # What it was launched for may still be there, and select labels that other nodes lack.
-    selector = tuple(sorted({c for shape in shapes for c in _needed_labels(shape)}))
+    selector = tuple(sorted({c for shape in shapes for c in shape.selectors[-1]}))
     piece = tuple((name, -(-amount // count)) for name, amount in used)
     return Demand(Shape(piece, (selector,)), count)
-
-
-def _needed_labels(shape: Shape) -> tuple[Constraint, ...]:
-    return shape.selectors[-1]
 
 
 def place(work: list[Demand], rooms: list[Room]) -> list[tuple[Room, Shape, int]] | None:
@@ -127,15 +121,6 @@ _price_list = lru_cache(maxsize=16)(PriceList)
 
 def price_list(types: Iterable[NodeType]) -> PriceList:
     return _price_list(tuple(sorted((t.price_per_hour, t.amounts) for t in types if t.max_workers)))
-
-
-def is_as_large(size: Amounts, other: Amounts) -> bool:
-    has = dict(size)
-    # The memory that Ray finds differs a little between machines of one kind.
-    return all(
-        has.get(name, 0) >= amount * (SAME_MEMORY_ABOVE if name in BYTE_RESOURCES else 1)
-        for name, amount in portable(other)
-    )
 
 
 def suits(draft: Draft, node_type: NodeType, work: list[Demand]) -> bool:

@@ -7,9 +7,9 @@ again only when a node joins. Reopening a worker is not enough.
 from collections.abc import Iterator
 
 from raytide.lifecycle.disruption.actions import Disruption, remember
-from raytide.lifecycle.disruption.fitting import is_as_large
 from raytide.lifecycle.draft import Draft
 from raytide.lifecycle.scale_up import open_claims
+from raytide.lifecycle.sizes import is_as_large
 from raytide.model.claims import ALIVE, LEAVING, PENDING, Claim, Phase
 from raytide.model.holders import HolderKind, may_evacuate
 from raytide.model.plan import Waiting
@@ -52,8 +52,7 @@ def may_close(disruption: Disruption, claim: Claim) -> bool:
     if disruption.cheapest_launch and not expects_groups:
         return True
     # At the limits a node can join only once another has left, which one with an actor may never.
-    kinds = {holder.kind for holder in disruption.holders(claim) or ()}
-    if not disruption.cheapest_launch and HolderKind.ACTOR in kinds:
+    if not disruption.cheapest_launch and disruption.holds(claim, HolderKind.ACTOR):
         return False
     closures, size = draft.memory.consolidation.closures, draft.nodes[claim.id].total
     return any(

@@ -11,7 +11,6 @@ from raytide.lifecycle.disruption.actions import longer_pause, remember
 from raytide.lifecycle.draft import Draft
 from raytide.model.claims import Claim
 from raytide.model.consolidation import Emptied
-from raytide.model.demand import Purpose
 
 MAX_MISSED_SHARE = 0.3
 HALF_LIFE_S = 3 * 3600.0
@@ -67,9 +66,7 @@ def settle_bets(draft: Draft, launches: list[Claim]) -> None:
         one for one in recent if one.claim_id not in reopened or one.claim_id not in draft.nodes
     ]
     for claim in launches:
-        shapes = [
-            s.demand.shape for s in claim.shares if s.purpose in (Purpose.WORK, Purpose.GROUP)
-        ]
+        shapes = claim.work_shapes
         useful = {
             name
             for name in {one.node_type for one in still}

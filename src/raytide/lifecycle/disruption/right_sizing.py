@@ -13,7 +13,7 @@ from raytide.lifecycle.draft import BILLED_FAILURES, Draft
 from raytide.lifecycle.progress import Uses
 from raytide.lifecycle.replicas import Unit
 from raytide.lifecycle.scale_down import ScaleDown
-from raytide.lifecycle.scale_up import MIN_SAVING
+from raytide.lifecycle.scale_up import MIN_SAVING, price_of
 from raytide.lifecycle.situation import Situation, serving
 from raytide.model.claims import JOINED, hourly_price
 from raytide.model.demand import Purpose, Share
@@ -105,7 +105,7 @@ class RightSizing:
                 staying[claim.id] = one[1]
         new = tuple(Purchase(name, n, shares) for (name, shares), n in Counter(wanted).items())
         before = sum(map(hourly_price, old))
-        saves = before > 0 and self._price_of(new) <= before * (1 - MIN_SAVING)
+        saves = before > 0 and price_of(self._draft, new) <= before * (1 - MIN_SAVING)
         return Swap(old, new, staying) if saves else None
 
     def _can_be(self, unit: Unit, name: str, shares: tuple[Share, ...]) -> bool:
@@ -158,10 +158,6 @@ class RightSizing:
     def _launch_first(self, swap: Swap) -> None:
         old = [claim for unit in swap.old for claim in unit]
         whom = old[0].id if len(old) == 1 else plural(len(old), "idle worker")
-        saving = money(hourly_price(old) - self._price_of(swap.new))
+        saving = money(hourly_price(old) - price_of(self._draft, swap.new))
         reason = Reason(Why.RIGHT_SIZING, f"in place of {whom}, to save {saving}/h")
         self._disruption.launch_first(old, swap.new, reason)
-
-    def _price_of(self, new: tuple[Purchase, ...]) -> float:
-        types = self._draft.config.worker_types
-        return sum(types[p.node_type].price_per_hour * p.count for p in new)

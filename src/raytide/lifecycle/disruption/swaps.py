@@ -30,8 +30,7 @@ def drop_failed_swaps(draft: Draft) -> None:
         barred = draft.halt or not draft.config.policy.max_disruption.value
         failed = not phases <= {*PENDING, Phase.RUNNING}
         if got_work or barred or failed or draft.was_refused(claim):
-            draft.update(claim, successors=())
-            pause(draft, claim.id)
+            _call_off(draft, [claim])
 
 
 def finish_swaps(disruption: Disruption) -> Iterator[tuple[str, Reason]]:

@@ -49,7 +49,7 @@ def _follow_closed(disruption: Disruption, rooms: list[Room]) -> set[str]:
         claim = draft.claims[claim_id]
         if claim.phase is not Phase.RUNNING:
             continue
-        has_replicas = _has(disruption, claim, HolderKind.SERVE_REPLICA)
+        has_replicas = disruption.holds(claim, HolderKind.SERVE_REPLICA)
         is_undecided = has_replicas and not claim.evacuation
         others = _better_rooms(disruption, rooms, claim) if is_undecided else rooms[:MAX_ROOMS]
         taken = place(work_on(draft, claim, disruption.holders(claim)), others)
@@ -104,22 +104,18 @@ def _candidates(disruption: Disruption) -> list[Claim]:
         # that is failing is kept open, since another could not be launched.
         if not amount_of(node.used, CPU) or claim.node_type in draft.backoffs:
             continue
-        has_replicas = _has(disruption, claim, HolderKind.SERVE_REPLICA)
+        has_replicas = disruption.holds(claim, HolderKind.SERVE_REPLICA)
         if not (disruption.ray.can_cordon or (has_replicas and disruption.can_evacuate(claim))):
             continue
         new_for_s = min(NEW_FOR_S, down.idle_timeout_s(claim.node_type) / 2)
         if draft.reached(claim.joined_at + new_for_s) and not disruption.is_paused(claim):
             efficiency = sizes.worth(portable(node.used)) / (claim.price_per_hour or 1.0)
             # An actor may live for ever, so its worker is better filled than closed.
-            stays = _has(disruption, claim, HolderKind.ACTOR)
+            stays = disruption.holds(claim, HolderKind.ACTOR)
             ranked.append(
                 (stays, not draft.has_drifted(claim), efficiency, -claim.price_per_hour, claim.id)
             )
     return [draft.claims[entry[-1]] for entry in sorted(ranked)[:MAX_CANDIDATES]]
-
-
-def _has(disruption: Disruption, claim: Claim, kind: HolderKind) -> bool:
-    return any(holder.kind is kind for holder in disruption.holders(claim) or ())
 
 
 def _better_rooms(disruption: Disruption, rooms: list[Room], claim: Claim) -> list[Room]:
@@ -138,4 +134,4 @@ def _is_better(disruption: Disruption, room: Room, claim: Claim) -> bool:
         return True
     # Tasks that end soon let their worker go early. Replicas would only change places.
     is_equal = other.price_per_hour == claim.price_per_hour
-    return is_equal and not _has(disruption, claim, HolderKind.SERVE_REPLICA)
+    return is_equal and not disruption.holds(claim, HolderKind.SERVE_REPLICA)
